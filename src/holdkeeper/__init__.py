@@ -1,0 +1,1 @@
+"""A budget ledger on PostgreSQL that closes holds only on evidence."""

@@ -1,0 +1,60 @@
+"""Everything that holdkeeper raises."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+
+class HoldkeeperError(Exception):
+    """The base of every error here, and any database error that has no class of its own."""
+
+
+class InvalidInput(HoldkeeperError):
+    """An argument or a setting is not acceptable. Nothing was changed."""
+
+
+class UnknownTenant(HoldkeeperError):
+    """No budget has this name."""
+
+
+class UnknownHold(HoldkeeperError):
+    """No hold has this id."""
+
+
+class HoldClosed(HoldkeeperError):
+    """The call needs an open hold."""
+
+
+class Conflict(HoldkeeperError):
+    """The call contradicts an earlier one."""
+
+
+class SchemaError(HoldkeeperError):
+    """The database lacks the schema that the call needs."""
+
+
+class OverBudget(HoldkeeperError):
+    """The budget `tenant` has too little available."""
+
+    # Set by the ledger after construction, so that the error pickles like any other.
+    tenant: str
+    requested: Decimal
+    cap: Decimal
+    spent: Decimal
+    held: Decimal
+    available: Decimal
+    resets_at: datetime | None
+
+
+class Unavailable(HoldkeeperError):
+    """The database did not answer in time, so the outcome is unknown.
+
+    Repeating the call is safe: `getattr(ledger, error.operation)(**error.arguments)`.
+    """
+
+    operation: str | None = None
+    arguments: Mapping[str, Any] = {}
+    reference: str | None = None
+    hold_id: UUID | None = None

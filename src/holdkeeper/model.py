@@ -1,0 +1,101 @@
+"""The values that calls return and policies give."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, Literal, TypeAlias
+from uuid import UUID
+
+Amount: TypeAlias = Decimal | int | str | float
+Duration: TypeAlias = timedelta | int | float
+Period: TypeAlias = Literal["day", "week", "month", "lifetime"]
+OutcomeName: TypeAlias = Literal["kept", "released", "settled", "already_closed", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Money reserved for one piece of work, as the database last saw it."""
+
+    id: UUID
+    tenant: str
+    also: tuple[str, ...]
+    reference: str
+    amount: Decimal
+    charged: Decimal
+    state: Literal["held", "reconciled", "refunded", "expired"]
+    held_at: datetime
+    age_seconds: float
+    expires_at: datetime | None
+    lapsed: bool
+    settled_at: datetime | None
+    refund_reason: str | None
+    metadata: dict[str, Any] = field(hash=False)
+    replayed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Balance:
+    """A budget in its current period. `cap` and `available` are None when it is unlimited."""
+
+    cap: Decimal | None
+    spent: Decimal
+    held: Decimal
+    available: Decimal | None
+    period_start: datetime | None
+    resets_at: datetime | None
+    replayed: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class TickReport:
+    """What one sweep did. All of it is durable and sealed into the chain."""
+
+    holds_processed: int
+    holds_succeeded: int
+    holds_failed: int
+    duration_ms: int
+    tick_id: str
+    expired_hold_ids: list[UUID]
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """The work may still be running: leave the hold open."""
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The work is over and cost nothing more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settle:
+    """The work is over and cost `amount` in all."""
+
+    amount: Amount
+
+
+Decision: TypeAlias = Keep | Release | Settle
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of one hold that a policy was asked about."""
+
+    hold: Hold
+    outcome: OutcomeName
+    reason: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ReconcileReport:
+    """One page of a policy's work. Pass `cursor` as `after` for the next; it is None on the last."""
+
+    examined: int
+    kept: int
+    released: int
+    settled: int
+    already_closed: int
+    failed: int
+    cursor: str | None
+    outcomes: list[Outcome]

@@ -1,0 +1,135 @@
+"""Turn callers' values into what the database takes, and its values into JSON.
+
+The limits are the database's rules. These checks catch only what could not be sent, and amounts, which
+`note` and policies must judge without a connection.
+"""
+
+import json
+import math
+import os
+import time
+from dataclasses import asdict, is_dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal, InvalidOperation
+from reprlib import repr as brief
+from uuid import UUID
+
+from holdkeeper.errors import InvalidInput
+
+# The least number that rounds to 10^15 at 12 places.
+_TOO_LARGE = Decimal("999999999999999.9999999999995")
+
+
+def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> Decimal:
+    try:
+        if isinstance(value, bool) or not isinstance(value, Decimal | int | str | float):
+            raise InvalidOperation
+        amount = Decimal(float.__repr__(value) if isinstance(value, float) else value)
+        if not amount.is_finite():
+            raise InvalidOperation
+    except InvalidOperation:
+        raise InvalidInput(f"{name} must be a finite decimal number, not {brief(value)}.") from None
+    if amount.copy_abs() >= _TOO_LARGE:
+        raise InvalidInput(f"{name} must be below 10^15.")
+    if amount < 0 and not signed:
+        raise InvalidInput(f"{name} must not be negative, and {amount} is.")
+    return amount
+
+
+def to_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidInput(f"{name} must be text, not {brief(value)}.")
+    if "\0" in value:
+        raise InvalidInput(f"{name} must not contain a NUL character.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{name} must be valid Unicode, with no lone surrogate.") from None
+    return value
+
+
+def to_optional_text(value: object, name: str) -> str | None:
+    return None if value is None else to_text(value, name)
+
+
+def to_tenants(value: object, name: str = "also") -> list[str]:
+    if isinstance(value, str):
+        return [to_text(value, name)]
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise InvalidInput(f"{name} must be a list of tenant names, not {brief(value)}.")
+    return [to_text(tenant, f"a tenant in {name}") for tenant in value]
+
+
+def to_seconds(value: object, name: str) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise InvalidInput(f"{name} must be seconds or a timedelta, not {brief(value)}.")
+    seconds = float(Decimal(value))
+    if not 0 <= seconds < math.inf:
+        raise InvalidInput(f"{name} must be a finite duration that is not negative.")
+    return seconds
+
+
+def to_timeout(value: object, name: str = "timeout") -> float:
+    seconds = to_seconds(value, name)
+    if not 0 < seconds <= 86_400:
+        raise InvalidInput(f"{name} must be more than 0 seconds and at most a day.")
+    return seconds
+
+
+def to_hold_id(value: object) -> UUID:
+    if isinstance(value, UUID):
+        return value
+    try:
+        return UUID(to_text(value, "a hold's id"))
+    except ValueError:
+        raise InvalidInput(f"a hold's id must be a UUID, not {brief(value)}.") from None
+
+
+def to_metadata(value: object) -> object:
+    """Return a copy, so that the caller's later edits cannot reach a call that is still queued."""
+    try:
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidInput("metadata must be at most 32 levels deep.") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"metadata must be a JSON object: {error}.") from None
+    if "\\u0000" in text.replace("\\\\", ""):
+        raise InvalidInput("metadata must not contain a NUL character.")
+    return json.loads(to_text(text, "metadata"))
+
+
+def new_id() -> str:
+    """A version 7 UUID in hex. Ids that grow with time keep index inserts on pages already in memory."""
+    noise = os.urandom(9).hex()
+    return f"{time.time_ns() // 1_000_000:012x}7{noise[:3]}8{noise[3:]}"
+
+
+def format_amount(amount: Decimal) -> str:
+    """No exponent and no trailing zeros."""
+    text = f"{amount:f}"
+    return text.rstrip("0").removesuffix(".") if "." in text else text
+
+
+def format_time(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on, such as control characters and direction overrides."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def json_default(value: object) -> object:
+    """The `default=` of `json.dumps` for every value that holdkeeper prints."""
+    match value:
+        case Decimal():
+            return format_amount(value)
+        case datetime():
+            return format_time(value)
+        case UUID() | date():
+            return str(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
