@@ -1,0 +1,5 @@
+"""A private PostgreSQL server, for demos, development and tests."""
+
+from holdkeeper.local.server import LocalPostgres
+
+__all__ = ["LocalPostgres"]

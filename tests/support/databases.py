@@ -1,0 +1,30 @@
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psycopg
+
+GATEWAY_SQL = Path(__file__).with_name("gateway.sql").read_text()
+
+
+def sql(url, query, *params):
+    """Run a query on a connection of its own and commit. Return its rows as tuples, if it has any."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(query, params or None)
+        return [] if cursor.description is None else cursor.fetchall()
+
+
+def migrated(url):
+    """Give the database holdkeeper's schema, and return its URL."""
+    from holdkeeper.db.connection import Database
+    from holdkeeper.db.migrate import migrate
+
+    with Database(url) as database:
+        migrate(database)
+    return url
+
+
+def with_ports(url, *ports):
+    """The same URL on another port, or on several to try in turn."""
+    parts = urlsplit(url)
+    hosts = ",".join(f"{parts.hostname}:{port}" for port in ports)
+    return parts._replace(netloc=f"{parts.username}:{parts.password}@{hosts}").geturl()
