@@ -56,7 +56,9 @@ def _install(prefix: Path) -> None:
 
     async def fetch() -> None:
         records = await solve(["conda-forge"], [_CONDA_PACKAGE], virtual_packages=VirtualPackage.detect())
-        await install(records, prefix, show_progress=sys.stderr.isatty())
+        await install(
+            records, prefix, cache_dir=prefix.with_name("packages"), show_progress=sys.stderr.isatty()
+        )
 
     # The caller's thread may be running an event loop already.
     with ThreadPoolExecutor(1) as thread:

@@ -72,6 +72,10 @@ class ServerFolder:
             file.write_text(json.dumps(access))
             (self.path / ".gitignore").write_text("*\n")
         try:
+            if file.stat().st_uid != os.geteuid():  # Root would take the data away from its owner.
+                raise InvalidInput(
+                    f"The database in {self.path} is another user's; run as that user, or name another folder."
+                )
             access = json.loads(file.read_text())
             return int(str(access["port"])), str(access["password"])
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:

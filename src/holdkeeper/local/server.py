@@ -128,8 +128,10 @@ class LocalPostgres:
 
     @contextmanager
     def _administer(self) -> Iterator[psycopg.Connection]:
+        url = self.url_for("postgres")
         try:
-            with psycopg.connect(self.url_for("postgres"), autocommit=True, sslmode="disable") as connection:
+            # Spelled out, because PGSSLMODE and PGOPTIONS may be set for some other server.
+            with psycopg.connect(url, autocommit=True, sslmode="disable", options="") as connection:
                 yield connection
         except psycopg.Error as error:
             raise HoldkeeperError(

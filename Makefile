@@ -1,0 +1,69 @@
+# Each target sets up what it needs. For another Python: make test PYTHON=python3.13 VENV=.venv313
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 4
+
+LOCK := requirements.lock
+OWN_UV := .venv-uv/bin/uv
+UV ?= $(or $(shell command -v uv),$(OWN_UV))
+NEED_UV := $(filter $(OWN_UV),$(UV))
+# The lock fixes the version and hash of whatever is installed; each target picks its own part of it.
+INSTALL := $(UV) pip install --quiet --python $(VENV) --constraints $(LOCK) --build-constraints $(LOCK) --editable
+HAS_POSTGRES := $(VENV)/bin/python -c 'from holdkeeper.local.binaries import system_binaries; exit(not system_binaries())'
+
+.PHONY: demo test lint chaos bench lock postgres
+
+demo: postgres
+	@$(VENV)/bin/holdkeeper demo
+
+test: $(VENV)/.dev postgres
+	$(VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+# mypy reads the types of the postgres extra.
+lint: $(VENV)/.dev $(VENV)/.postgres
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict src
+	$(VENV)/bin/lint-imports
+
+chaos: $(VENV)/.dev postgres
+	PYTHONPATH=tests $(VENV)/bin/python -m chaos $(if $(SEED),--seed $(SEED)) $(if $(MINUTES),--minutes $(MINUTES))
+
+bench: $(VENV)/.dev postgres
+	PYTHONPATH=tests $(VENV)/bin/python -m bench $(ARGS)
+
+# Keeps the versions already locked; ARGS=--upgrade moves them on.
+lock: | $(NEED_UV)
+	$(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
+		--custom-compile-command 'make lock' --all-extras --group dev --group build \
+		--output-file $(LOCK) pyproject.toml $(ARGS)
+
+postgres: $(VENV)/.core
+	@$(HAS_POSTGRES) || $(MAKE) --no-print-directory $(VENV)/.postgres
+
+$(VENV)/.core: pyproject.toml $(LOCK) | $(VENV)/pyvenv.cfg $(NEED_UV)
+	@echo 'Installing holdkeeper into $(VENV)'
+	@$(INSTALL) .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	@echo 'Installing the development tools into $(VENV)'
+	@$(INSTALL) '.[ui]' --group dev
+	@touch $@
+
+$(VENV)/.postgres: $(VENV)/.core
+	@$(INSTALL) '.[postgres]'
+	@touch $@
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("holdkeeper needs Python 3.11 or later; name one, as in: make PYTHON=python3.13")'
+	@$(PYTHON) -m venv --without-pip $(VENV)
+
+# Some Pythons come with pip but cannot put it in a virtual environment, and some the other way round.
+$(OWN_UV):
+	@echo 'Installing uv into .venv-uv'
+	@if $(PYTHON) -m pip --version >/dev/null 2>&1; then \
+		PIP_ROOT_USER_ACTION=ignore $(PYTHON) -m pip install --quiet --upgrade --target .venv-uv 'uv>=0.9'; \
+	else \
+		$(PYTHON) -m venv .venv-uv && .venv-uv/bin/python -m pip install --quiet 'uv>=0.9'; \
+	fi
