@@ -74,7 +74,7 @@ class ServerFolder:
         try:
             if file.stat().st_uid != os.geteuid():  # Root would take the data away from its owner.
                 raise InvalidInput(
-                    f"The database in {self.path} is another user's; run as that user, or name another folder."
+                    f"The database in {self.path} is another user's; run as them, or name another folder."
                 )
             access = json.loads(file.read_text())
             return int(str(access["port"])), str(access["password"])
