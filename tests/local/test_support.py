@@ -131,3 +131,7 @@ def test_commits_wait_for_the_standby_and_survive_a_failover(own_postgres, threa
         standby.promote()
         sql(url, "INSERT INTO t VALUES (2)")
         assert sql(url, "SELECT v FROM t ORDER BY v") == [(1,), (2,)]
+
+
+def test_each_kind_of_database_comes_migrated_and_empty(any_url):
+    assert sql(any_url, "SELECT count(*) FROM cost_ledger_hold") == [(0,)]
