@@ -86,6 +86,11 @@ class Outcome:
     outcome: OutcomeName
     reason: str | None
 
+    @property
+    def is_failure(self) -> bool:
+        """True if the hold stays open because the policy or the database failed."""
+        return self.reason not in (None, "changed", "no_reconciler")
+
 
 @dataclass(frozen=True, slots=True)
 class ReconcileReport:

@@ -7,6 +7,7 @@ The limits are the database's rules. These checks catch only what could not be s
 import json
 import math
 import os
+import re
 import time
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -119,6 +120,12 @@ def format_time(moment: datetime) -> str:
 def printable(text: str) -> str:
     """Escape what a terminal would act on, such as control characters and direction overrides."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def without_passwords(text: str) -> str:
+    """For text that others wrote, such as a policy's traceback, which may quote a connection string."""
+    text = re.sub(r"(://[^\s:/@]*:)[^\s\"]*@", r"\1***@", text)
+    return re.sub(r"(?i)(password\s*=\s*)('[^']*'|[^\s&\"\\]+)", r"\1***", text)
 
 
 def json_default(value: object) -> object:

@@ -1,0 +1,1 @@
+"""The hash chain: its records, and sealing, reading, verifying and relaying them."""

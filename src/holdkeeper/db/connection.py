@@ -1,0 +1,225 @@
+"""A small pool in which every use of a connection has a deadline.
+
+Neither `statement_timeout` nor a cancel helps against a frozen server or a silent network, so a watchdog shuts the
+socket. The outcome of a write is then unknown. Connections keep no session state, which suits PgBouncer.
+"""
+
+import math
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+import psycopg
+from psycopg.conninfo import make_conninfo
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+
+from holdkeeper.db import schema
+from holdkeeper.db.failures import NOT_MIGRATED, connect_failure, query_failure
+from holdkeeper.db.threads import Patrol, in_background
+from holdkeeper.db.url import connection_options
+from holdkeeper.errors import SchemaError, Unavailable
+
+T = TypeVar("T")
+Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
+Needs: TypeAlias = Literal["nothing", "sweeper", "ledger"]
+
+_MOST_IDLE_CONNECTIONS = 6
+_WATCH_SECONDS = 0.05
+_RECHECK_SCHEMA_SECONDS = 5
+
+
+def retry_pause(failures: int) -> float:
+    """Seconds to wait after so many failures in a row. The first is often just a stale connection."""
+    return 0 if failures <= 1 else min(0.0125 * 2.0 ** min(failures, 10), 0.5)
+
+
+class _Link:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        # A duplicate, so that the watchdog cannot hit another socket that has taken over the number.
+        self.socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self.deadline = math.inf
+        self.trouble: str | None = None
+        self.kind: schema.Kind = "ledger"
+        self.checked_at = -math.inf
+        connection.add_notice_handler(self._on_notice)
+
+    def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        # PostgreSQL reports such a commit as a success, though a failover would lose it.
+        if notice.source_function == "SyncRepWaitForLSN":
+            self.trouble = "The standby did not confirm the commit; try again when it is back."
+
+    def cut_if_late(self, now: float) -> None:
+        if now > self.deadline:
+            self.trouble = "The database did not answer in time; check the server and the network to it."
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+
+    def check_schema(self) -> None:
+        try:
+            [(self.kind, *versions)] = self.connection.execute(schema.INSTALLATION_QUERY).fetchall()
+        except psycopg.errors.UndefinedTable:
+            raise SchemaError(NOT_MIGRATED) from None
+        schema.check_version(*versions)
+        self.checked_at = time.monotonic()
+
+    def close(self) -> None:
+        self.connection.remove_notice_handler(self._on_notice)
+        self.connection.close()
+        self.socket.close()
+
+
+class Database:
+    """Connections to one database, opened when needed. Safe to share between threads and across a fork.
+
+    `timeout` bounds a call, retries included. With `retry=False` the first failure is final.
+    `run` and `rows` share `most_queries` connections.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, timeout: float = 10, retry: bool = True, most_queries: int = 4
+    ) -> None:
+        self.options = connection_options(url)
+        self.timeout = timeout
+        self._retry = retry
+        self._most_queries = most_queries
+        self._start_afresh()
+        _databases.add(self)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._query_slots = threading.Semaphore(self._most_queries)
+        self._idle: list[_Link] = []
+        self._busy = Patrol("watchdog", _WATCH_SECONDS, _Link.cut_if_late)
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the idle connections now, and those in use when they come back."""
+        self._is_closed = True
+        self._close_idle()
+
+    def rows(
+        self, query: str, params: Params = None, *, needs: Needs = "sweeper", timeout: float | None = None
+    ) -> list[dict[str, Any]]:
+        """Run one statement that is safe to repeat."""
+        return self.run(
+            lambda connection: connection.cursor(row_factory=dict_row, binary=True).execute(query, params).fetchall(),
+            needs=needs,
+            timeout=timeout,
+        )
+
+    def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
+        """Call `work`, and again while the database is unavailable and there is time."""
+        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
+        failures = 0
+        while True:
+            if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
+            try:
+                with self.connection(deadline - time.monotonic(), needs) as connection:
+                    return work(connection)
+            except Unavailable:
+                failures += 1
+                if not self._retry or time.monotonic() + retry_pause(failures) + _WATCH_SECONDS > deadline:
+                    raise
+            finally:
+                self._query_slots.release()
+            time.sleep(retry_pause(failures))
+
+    def kind(self) -> schema.Kind:
+        kind: schema.Kind = self.rows(schema.INSTALLATION_QUERY)[0]["kind"]
+        return kind
+
+    @contextmanager
+    def connection(self, timeout: float, needs: Needs = "sweeper") -> Iterator[Connection]:
+        """Lend a connection in autocommit for at most `timeout` seconds, and raise only holdkeeper's errors."""
+        link = self._lend(time.monotonic() + timeout)
+        try:
+            if needs != "nothing" and time.monotonic() > link.checked_at + _RECHECK_SCHEMA_SECONDS:
+                link.check_schema()
+            if needs == "ledger":
+                schema.check_has_ledger(link.kind)
+            yield link.connection
+            if link.trouble:
+                raise Unavailable(link.trouble)
+        except psycopg.Error as error:
+            failure = Unavailable(link.trouble) if link.trouble else query_failure(error)
+            link.checked_at = -math.inf
+            if link.connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                # The others lead to the same server, and a new one may find its successor.
+                link.trouble = str(failure)
+                self._close_idle()
+            raise failure from error
+        finally:
+            self._take_back(link)
+
+    def cancel_running(self, timeout: float) -> None:
+        """Ask the server to stop whatever these connections are running."""
+        for link in list(self._busy.members):
+            with suppress(psycopg.Error):
+                link.connection.cancel_safe(timeout=timeout)
+
+    def _lend(self, deadline: float) -> _Link:
+        with self._lock:
+            link = self._idle.pop() if self._idle else None
+        link = link or self._open(deadline - time.monotonic())
+        link.deadline = deadline
+        self._busy.add(link)
+        return link
+
+    def _take_back(self, link: _Link) -> None:
+        self._busy.discard(link)
+        with self._lock:
+            is_sound = not link.trouble and link.connection.pgconn.transaction_status == TransactionStatus.IDLE
+            if is_sound and not self._is_closed and len(self._idle) < _MOST_IDLE_CONNECTIONS:
+                self._idle.append(link)
+                return
+        link.close()
+
+    def _open(self, timeout: float) -> _Link:
+        # The driver's own limit is per host, and leaves out the name look-up.
+        per_host = 2 if "," in self.options.get("host", "") else math.ceil(min(timeout, 10))
+        conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
+        opening = in_background(
+            "connect", lambda: _Link(psycopg.connect(conninfo, autocommit=True, prepare_threshold=None))
+        )
+        try:
+            return opening.result(max(timeout, 0))
+        except psycopg.Error as error:
+            raise connect_failure(error) from None
+        except TimeoutError:
+            opening.add_done_callback(lambda late: None if late.exception() else late.result().close())
+            raise connect_failure(psycopg.OperationalError("no answer in time")) from None
+
+    def _close_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for link in idle:
+            link.close()
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_inherited: list[_Link] = []
+
+
+def _forget_parents_connections() -> None:
+    for database in _databases:
+        # Kept rather than closed: closing would say goodbye to the server on the parent's behalf.
+        _inherited.extend([*database._idle, *database._busy.members])
+        database._start_afresh()
+
+
+os.register_at_fork(after_in_child=_forget_parents_connections)

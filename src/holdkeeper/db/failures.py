@@ -1,0 +1,44 @@
+"""Turn the driver's errors into holdkeeper's. `Unavailable` means that trying again may help."""
+
+import re
+
+import psycopg
+
+from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError, Unavailable
+
+NOT_MIGRATED = "This database has no holdkeeper schema; run `holdkeeper migrate`."
+
+# Lost or shut down, read-only, cancelled, a lock not won in time, or a race lost to another transaction.
+_PASSING_STATES = ("08", "57", "25006", "55P03", "40")
+
+
+def connect_failure(error: psycopg.Error) -> HoldkeeperError:
+    """libpq gives no error code before a connection is made, so this goes by its words."""
+    text = str(error)
+    if re.search("authentication failed|no password supplied", text):
+        return HoldkeeperError("The database refused the user or password; correct them in DATABASE_URL.")
+    if found := re.search(r'(database|role) ".*" does not exist', text):
+        return HoldkeeperError(f"The {found[0]}; create it, or correct DATABASE_URL.")
+    if found := re.search("no pg_hba.conf entry|permission denied for database|not permitted to log in", text):
+        return HoldkeeperError(f"The database refused this user ({found[0]}); allow it, or correct DATABASE_URL.")
+    if found := re.search(r'invalid "?(\w+)"? value|bad value for (\w+)', text):
+        return InvalidInput(f"The database URL has a bad value for {found[1] or found[2]}; correct DATABASE_URL.")
+    cause = " ".join(text.partition("\n")[0].removeprefix("connection failed: ").split())
+    return Unavailable(f"Cannot reach the database ({cause}); check that it is running and that DATABASE_URL is right.")
+
+
+def query_failure(error: psycopg.Error) -> HoldkeeperError:
+    cause = error.diag.message_primary or str(error).partition("\n")[0]
+    state = error.sqlstate or ""
+    if state.startswith(_PASSING_STATES) or (not state and isinstance(error, psycopg.OperationalError)):
+        return Unavailable(f"The database is unavailable ({cause}); try again when it is back.")
+    if isinstance(error, psycopg.errors.InvalidSchemaName):
+        return SchemaError(NOT_MIGRATED)
+    if isinstance(error, psycopg.DataError):
+        return InvalidInput(f"The database cannot take this value: {cause}.")
+    if isinstance(error, psycopg.errors.InsufficientPrivilege):
+        return HoldkeeperError(
+            f"This role lacks a right ({cause}); have the database's owner grant it, "
+            "or run `holdkeeper migrate` with --grant-app ROLE or --grant-daemon ROLE."
+        )
+    return HoldkeeperError(f"The database reported an error: {cause}.")

@@ -1,0 +1,297 @@
+-- The one function that moves money for callers. It takes a batch, locks its rows, applies the calls in order to
+-- copies in memory, and writes each table once. Single calls are batches of one.
+
+-- NULL if the call is new; otherwise the status of its repeat.
+CREATE OR REPLACE FUNCTION holdkeeper.repeat_status(call holdkeeper.call, tenant text) RETURNS text
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount)
+                    THEN 'replayed' ELSE 'conflict' END
+        FROM holdkeeper.receipt WHERE (reference, tenant_id, op) = (call.reference, tenant, call.op));
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.save_changes(
+    budgets holdkeeper.budget[], charged numeric[], changes holdkeeper.change[], at timestamptz
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO holdkeeper.audit_pending
+        (at, kind, actor, role, policy, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at)
+    SELECT at, kind, actor, session_user, policy, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at
+    FROM unnest(changes);
+
+    -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
+    UPDATE holdkeeper.budget SET
+        cap = new.cap, held = new.held, spent = new.spent, first_day = new.first_day, end_day = new.end_day
+    FROM unnest(budgets) new WHERE budget.tenant_id = new.tenant_id;
+
+    IF charged <> '{}' THEN
+        INSERT INTO holdkeeper.charge
+        SELECT at, tenant_id, also, trim_scale(charge), op, hold_id, reference, day FROM unnest(changes) WHERE charge <> 0;
+
+        INSERT INTO @host@.cost_ledger AS day
+        SELECT (budgets[slot]).tenant_id, holdkeeper.local_day(budgets[slot], at), charged[slot]
+        FROM generate_subscripts(charged, 1) slot WHERE charged[slot] <> 0
+        ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = day.spent_usd + excluded.spent_usd;
+    END IF;
+END $$;
+
+-- Returns one row for each call, in order. See the locks' file for `patience_ms`, `stuck` and the status `busy`.
+CREATE OR REPLACE FUNCTION holdkeeper.apply(batch json, patience_ms integer, stuck text DEFAULT NULL)
+RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
+DECLARE
+    at timestamptz;
+    -- For each call:
+    calls holdkeeper.call[] := '{}';
+    problems text[] := '{}';
+    targets uuid[] := '{}';                         -- the hold that it is about, if that exists already
+    -- What to lock:
+    tenants text[] := '{}';
+    moving_ids uuid[] := '{}';                      -- holds whose budgets are needed too
+    has_reserve boolean := false;
+    -- The rows in memory, with their keys beside them:
+    budgets holdkeeper.budget[] := '{}';
+    budget_names text[] := '{}';
+    charged numeric[] := '{}';                      -- to each budget, by this batch
+    holds @host@.cost_ledger_hold[] := '{}';        -- the stored ones, then the new ones
+    hold_ids uuid[] := '{}';
+    stored_count integer;
+    new_references text[] := '{}';
+    stored_changed boolean := false;
+    changes holdkeeper.change[] := '{}';
+    -- The call in hand:
+    call holdkeeper.call;
+    n integer := 0;
+    slot integer;                                   -- of its hold
+    names text[];                                   -- of its budgets, the tenant first
+    slots integer[];                                -- of the same
+    budget_slot integer;
+    budget holdkeeper.budget;
+    name text;
+    before @host@.cost_ledger_hold;
+    after @host@.cost_ledger_hold;
+    stepped record;
+    status text;
+    kind text;
+    held_change numeric;
+    charge numeric;
+    ignored boolean := holdkeeper.commit_durably();
+BEGIN
+    FOR call IN SELECT * FROM json_populate_recordset(NULL::holdkeeper.call, batch) LOOP
+        n := n + 1;
+        problems[n] := holdkeeper.call_problem(call);
+        IF problems[n] IS NULL THEN
+            call.amount := holdkeeper.rounded(call.amount);
+            IF call.op IN ('reserve', 'adjust', 'grant') THEN
+                tenants := array_append(tenants, call.tenant) || call.also;
+                has_reserve := has_reserve OR call.op = 'reserve';
+            ELSE
+                targets[n] := call.hold_id;
+                IF call.op <> 'heartbeat' THEN
+                    moving_ids := array_append(moving_ids, call.hold_id);
+                END IF;
+            END IF;
+        END IF;
+        calls[n] := call;
+    END LOOP;
+
+    IF tenants <> '{}' THEN
+        tenants := holdkeeper.reach(tenants);
+    END IF;
+    IF moving_ids <> '{}' THEN
+        tenants := tenants || ARRAY(
+            SELECT unnest(holdkeeper.budgets_of(hold)) FROM @host@.cost_ledger_hold hold WHERE id = ANY (moving_ids));
+    END IF;
+    IF tenants <> '{}' THEN
+        budgets := holdkeeper.lock_budgets(tenants, patience_ms, stuck);
+    END IF;
+    -- Only now: whoever takes a reference holds its tenant's lock.
+    IF has_reserve THEN
+        FOR stepped IN
+            SELECT asked.ordinality AS n, hold.id FROM unnest(calls) WITH ORDINALITY asked
+            JOIN @host@.cost_ledger_hold hold ON (idempotency_key, tenant_id) = (asked.reference, asked.tenant)
+            WHERE asked.op = 'reserve'
+        LOOP
+            targets[stepped.n] := stepped.id;
+        END LOOP;
+    END IF;
+    IF targets <> '{}' THEN
+        holds := holdkeeper.lock_holds(targets, patience_ms IS NULL);
+        FOREACH before IN ARRAY holds LOOP
+            hold_ids := array_append(hold_ids, before.id);
+        END LOOP;
+    END IF;
+    stored_count := cardinality(holds);
+
+    at := holdkeeper.clock();
+    FOR i IN 1 .. cardinality(budgets) LOOP
+        budgets[i] := holdkeeper.in_period(budgets[i], at);
+        budget_names[i] := (budgets[i]).tenant_id;
+    END LOOP;
+
+    <<each_call>> FOR n IN 1 .. cardinality(calls) LOOP
+        call := calls[n];
+        IF problems[n] IS NOT NULL THEN
+            RETURN NEXT holdkeeper.refusal('invalid_input', problems[n]);
+            CONTINUE;
+        END IF;
+
+        -- Find its hold.
+        IF targets[n] IS NOT NULL THEN
+            slot := array_position(hold_ids, targets[n]);
+            IF slot IS NULL THEN
+                RETURN NEXT holdkeeper.without_hold(targets[n]);
+                CONTINUE;
+            END IF;
+        ELSIF call.op = 'reserve' THEN
+            slot := stored_count + array_position(new_references, ARRAY[call.tenant, call.reference]::text);
+        ELSE
+            slot := NULL;
+        END IF;
+        before := holds[slot];
+
+        -- Find its budgets. A new hold or charge follows their links as they stand under the locks.
+        slots := '{}';
+        IF call.op IN ('reserve', 'adjust', 'grant') THEN
+            names := ARRAY[call.tenant];
+            WHILE cardinality(slots) < cardinality(names) LOOP
+                budget_slot := array_position(budget_names, names[cardinality(slots) + 1]);
+                budget := budgets[budget_slot];
+                IF budget.defined IS NOT TRUE THEN
+                    name := names[cardinality(slots) + 1];
+                    RETURN NEXT CASE WHEN budget_slot IS NULL THEN holdkeeper.without_budget(name)
+                                     ELSE holdkeeper.unknown_tenant(name) END;
+                    CONTINUE each_call;
+                END IF;
+                slots := array_append(slots, budget_slot);
+                EXIT WHEN call.op = 'grant';
+                FOREACH name IN ARRAY call.also || budget.also LOOP
+                    IF name <> ALL (names) THEN
+                        names := array_append(names, name);
+                    END IF;
+                END LOOP;
+            END LOOP;
+            IF slot IS NULL AND holdkeeper.count_problem(cardinality(names)) IS NOT NULL THEN
+                RETURN NEXT holdkeeper.refusal('invalid_input', holdkeeper.count_problem(cardinality(names)));
+                CONTINUE;
+            END IF;
+        ELSIF call.op <> 'heartbeat' THEN
+            names := holdkeeper.budgets_of(before);
+            FOREACH name IN ARRAY names LOOP
+                budget_slot := array_position(budget_names, name);
+                IF budget_slot IS NULL THEN
+                    RETURN NEXT holdkeeper.without_budget(name);
+                    CONTINUE each_call;
+                END IF;
+                slots := array_append(slots, budget_slot);
+            END LOOP;
+        END IF;
+
+        -- Has it been applied before?
+        IF call.op <> 'reserve' AND call.reference IS NOT NULL THEN
+            status := holdkeeper.repeat_status(call, names[1]);
+            IF status IS NOT NULL THEN
+                RETURN NEXT holdkeeper.answer(status, before, at, CASE WHEN status = 'conflict' THEN format(
+                    'Reference %s already names another %s.', to_json(call.reference), call.op) END,
+                    holdkeeper.balance_json(budgets[slots[1]]));
+                CONTINUE;
+            END IF;
+        END IF;
+
+        -- Work out what it does.
+        status := 'ok';
+        IF slot IS NOT NULL THEN
+            stepped := holdkeeper.step(call, names, at, before);
+            after := stepped.hold;
+            status := stepped.status;
+            IF after.version = before.version THEN
+                RETURN NEXT holdkeeper.answer(status, after, at, stepped.message);
+                CONTINUE;
+            END IF;
+            kind := stepped.kind;
+            held_change := holdkeeper.reserved(after) - holdkeeper.reserved(before);
+            charge := holdkeeper.net_cost(after) - holdkeeper.net_cost(before);
+        ELSIF call.op = 'reserve' THEN
+            call.hold_id := coalesce(call.hold_id, holdkeeper.new_id());
+            after := holdkeeper.new_hold(call, names[2:], at);
+            kind := 'hold_reserved';
+            held_change := call.amount;
+            charge := 0;
+        ELSE
+            after := NULL;
+            held_change := 0;
+            IF call.op = 'adjust' THEN
+                kind := 'spend_adjusted';
+                charge := call.amount;
+            ELSIF budget.prepaid THEN
+                kind := 'credit_granted';
+                charge := 0;
+                budgets[budget_slot].cap := budget.cap + call.amount;
+            ELSE
+                RETURN NEXT holdkeeper.refusal('invalid_input', format(
+                    'Budget %s is not prepaid, so it takes no grant; change its cap instead.', to_json(call.tenant)));
+                CONTINUE;
+            END IF;
+        END IF;
+
+        -- An estimate needs room. A cost does not: the work is done.
+        IF kind = 'hold_reserved' OR held_change > 0 THEN
+            budget := NULL;
+            FOREACH budget_slot IN ARRAY slots LOOP
+                IF holdkeeper.available(budgets[budget_slot]) < least(held_change, holdkeeper.available(budget)) THEN
+                    budget := budgets[budget_slot];  -- the tightest is the one to name
+                END IF;
+            END LOOP;
+            IF budget.defined THEN
+                RETURN NEXT holdkeeper.over_budget(budget, held_change, before, at);
+                CONTINUE;
+            END IF;
+        END IF;
+
+        -- Apply it.
+        IF slot IS NOT NULL THEN
+            holds[slot] := after;
+            stored_changed := stored_changed OR slot <= stored_count;
+        ELSIF call.op = 'reserve' THEN
+            holds := array_append(holds, after);
+            new_references := array_append(new_references, ARRAY[call.tenant, call.reference]::text);
+        END IF;
+        IF kind IS NOT NULL THEN
+            FOREACH budget_slot IN ARRAY slots LOOP
+                budget := budgets[budget_slot];
+                budget.held := budget.held + held_change;
+                IF charge <> 0 THEN
+                    budget.spent := budget.spent + charge;
+                    charged[budget_slot] := coalesce(charged[budget_slot], 0) + charge;
+                END IF;
+                budgets[budget_slot] := budget;
+            END LOOP;
+            changes := array_append(changes, ROW(
+                kind, call.op, coalesce(call.actor, 'application'), call.policy, names[1], names[2:], after.id,
+                after.state, coalesce(call.reference, after.idempotency_key), coalesce(call.amount, nullif(-charge, 0)),
+                held_change, charge, CASE WHEN kind = 'hold_reserved' THEN after.expires_at END,
+                CASE WHEN charge <> 0 THEN holdkeeper.local_day(budgets[slots[1]], at) END)::holdkeeper.change);
+        END IF;
+        IF call.op <> 'reserve' AND call.reference IS NOT NULL THEN
+            INSERT INTO holdkeeper.receipt
+            VALUES (call.op, names[1], call.reference, call.hold_id, call.amount, call.note, at);
+        END IF;
+        RETURN NEXT holdkeeper.answer(
+            status, after, at, NULL, CASE WHEN after.id IS NULL THEN holdkeeper.balance_json(budgets[slots[1]]) END);
+    END LOOP;
+
+    IF changes <> '{}' THEN
+        PERFORM holdkeeper.save_changes(budgets, charged, changes, at);
+    END IF;
+    IF stored_changed THEN
+        UPDATE @host@.cost_ledger_hold hold SET
+            estimated_usd = new.estimated_usd, actual_usd = new.actual_usd, state = new.state,
+            expires_at = new.expires_at, reconciled_at = new.reconciled_at, refunded_at = new.refunded_at,
+            refund_reason = new.refund_reason, charged = new.charged, given_back = new.given_back,
+            settled_at = new.settled_at, version = new.version
+        FROM unnest(holds[:stored_count]) new WHERE hold.id = new.id AND hold.version <> new.version;
+    END IF;
+    IF new_references <> '{}' THEN
+        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(holds[stored_count + 1:]);
+    END IF;
+END $$;

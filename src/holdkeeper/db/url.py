@@ -1,0 +1,38 @@
+"""Read the database's URL. No message here repeats it, since it may hold a password."""
+
+import os
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from holdkeeper.errors import InvalidInput
+
+_MALFORMED = (
+    "The database URL is malformed; write DATABASE_URL as postgresql://user:password@host:5432/database, "
+    "and percent-encode any @, / or % in the password."
+)
+
+
+def connection_options(url: str | None) -> dict[str, str]:
+    """Return libpq's options for `url`, or for DATABASE_URL when it is None."""
+    if url is None:
+        url = os.environ.get("DATABASE_URL", "")
+    if not isinstance(url, str):
+        raise InvalidInput(_MALFORMED)
+    if not url.strip():
+        raise InvalidInput("No database is named; set DATABASE_URL, or run `holdkeeper dev` to get a local one.")
+    try:
+        given = {name: str(value) for name, value in conninfo_to_dict(url.strip()).items()}
+    except (psycopg.ProgrammingError, UnicodeError):
+        raise InvalidInput(_MALFORMED) from None
+
+    # An unescaped @ or / spills the password into these fields, which connection errors print.
+    ports = [port for port in given.get("port", "").split(",") if port]
+    has_spilled = "@" in given.get("host", "")[1:] or "@" in given.get("dbname", "")
+    if not given or has_spilled or not all(port.isdecimal() and 0 < int(port) < 65536 for port in ports):
+        raise InvalidInput(_MALFORMED)
+
+    defaults = {"fallback_application_name": "holdkeeper"}
+    if "," in given.get("host", ""):
+        defaults["target_session_attrs"] = "read-write"  # follow a failover
+    return defaults | given | {"client_encoding": "UTF8"}
