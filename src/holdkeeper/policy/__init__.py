@@ -1,0 +1,1 @@
+"""Ask the host's policy about open holds, in worker processes, and apply its verdicts."""

@@ -1,0 +1,110 @@
+"""The process in which a policy runs. It answers each pickled request with a JSON pair: a word, and its detail."""
+
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import pickle
+import reprlib
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
+from holdkeeper.model import Hold, Keep, Release, Settle
+from holdkeeper.policy.processes import kill_tree
+from holdkeeper.values import to_amount
+
+
+def main(channel_fd: int, caller_pid: int) -> None:
+    channel = Connection(channel_fd)
+    os.set_inheritable(channel_fd, False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if worker_pid := os.fork():
+        _guard(channel, worker_pid, caller_pid)
+    with suppress(EOFError, OSError):
+        _serve(channel)
+    os._exit(0)
+
+
+def _guard(channel: Connection, worker_pid: int, caller_pid: int) -> NoReturn:
+    """End everything when the worker or the caller ends. A process, as a policy can keep any thread from running."""
+    import psutil
+
+    worker = psutil.Process(worker_pid)
+    while os.getppid() == caller_pid:
+        with suppress(psutil.TimeoutExpired):
+            code = int(worker.wait(0.2) or 0)
+            ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+            with suppress(OSError):
+                _reply(channel, "ended", f"The policy's process {ending}.")
+            break
+    kill_tree(os.getpid())
+    os._exit(1)
+
+
+def _reply(channel: Connection, word: str, detail: str | None) -> None:
+    channel.send_bytes(json.dumps([word, detail and detail[-8000:]]).encode())
+
+
+def _serve(channel: Connection) -> None:
+    decide: Callable[[Hold], object]
+    loop = asyncio.Runner()  # one for the worker's life, so that an async policy can keep its connections
+    while True:
+        request = channel.recv()
+        if isinstance(request, Hold):
+            _reply(channel, *_ask(decide, request, loop))  # noqa: F821
+            continue
+        try:
+            decide = _load(request)
+        except BaseException as error:
+            cause = str(error) if isinstance(error, HoldkeeperError) else f"{type(error).__name__}: {error}"
+            _reply(channel, "unavailable" if isinstance(error, Unavailable) else "unloadable", cause)
+        else:
+            _reply(channel, "loaded", None)
+
+
+def _load(loader: bytes) -> Callable[[Hold], object]:
+    if "DJANGO_SETTINGS_MODULE" in os.environ:
+        importlib.import_module("django").setup()
+    importlib.invalidate_caches()
+    reconciler = pickle.loads(loader)()
+    decide: Callable[[Hold], object] = getattr(reconciler, "decide", reconciler)
+    if not callable(decide):
+        raise InvalidInput("it is not callable, and has no decide")
+    return decide
+
+
+def _ask(decide: Callable[[Hold], object], hold: Hold, loop: asyncio.Runner) -> tuple[str, str | None]:
+    try:
+        # Django drops broken and aged connections between requests, and there are no requests here.
+        if django_db := sys.modules.get("django.db"):
+            django_db.close_old_connections()
+        decision = decide(hold)
+        if inspect.isawaitable(decision):
+            decision = loop.run(_awaited(decision))
+    except BaseException:
+        return "callback_exit", traceback.format_exc()
+    match decision:
+        case Keep():
+            return "keep", None
+        case Release():
+            return "release", None
+        case Settle(amount):
+            try:
+                return "settle", str(to_amount(amount, "The amount to settle"))
+            except InvalidInput as error:
+                return "callback_invalid", str(error)
+    return (
+        "callback_invalid",
+        f"The policy returned {reprlib.repr(decision)}, not Keep(), Release() or Settle(amount).",
+    )
+
+
+async def _awaited(decision: Awaitable[object]) -> object:
+    return await decision
