@@ -34,9 +34,7 @@ def installation(folder, version):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("version", "found"), [("9.6.24", False), ("13.9", False), ("14.0", True), ("19beta1", True)]
-)
+@pytest.mark.parametrize(("version", "found"), [("9.6.24", False), ("13.9", False), ("14.0", True), ("19beta1", True)])
 def test_the_path_is_used_from_version_14(bare_machine, version, found):
     installation(bare_machine, version)
     assert binaries.system_binaries() == (bare_machine if found else None)

@@ -46,9 +46,7 @@ def test_a_crash_keeps_flushed_commits_and_loses_the_rest():
     with LocalPostgres(settings={"dynamic_shared_memory_type": "mmap"}) as server:
         sql(server.url, "CREATE TABLE t AS SELECT 'flushed' AS v")
         with psycopg.connect(server.url, autocommit=True) as connection:
-            [(writer,)] = connection.execute(
-                "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
-            )
+            [(writer,)] = connection.execute("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
             psutil.Process(writer).suspend()
             connection.execute("SET synchronous_commit = off")
             connection.execute("INSERT INTO t VALUES ('buffered')")

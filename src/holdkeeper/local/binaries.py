@@ -56,9 +56,7 @@ def _install(prefix: Path) -> None:
 
     async def fetch() -> None:
         records = await solve(["conda-forge"], [_CONDA_PACKAGE], virtual_packages=VirtualPackage.detect())
-        await install(
-            records, prefix, cache_dir=prefix.with_name("packages"), show_progress=sys.stderr.isatty()
-        )
+        await install(records, prefix, cache_dir=prefix.with_name("packages"), show_progress=sys.stderr.isatty())
 
     # The caller's thread may be running an event loop already.
     with ThreadPoolExecutor(1) as thread:
@@ -88,9 +86,7 @@ def _usable(folder: Path) -> bool:
 def _output(*command: str) -> str:
     """What a program prints, or nothing if the server's account cannot run it."""
     try:
-        return str(
-            subprocess.run(command, capture_output=True, text=True, **process_options()).stdout
-        ).strip()
+        return str(subprocess.run(command, capture_output=True, text=True, **process_options()).stdout).strip()
     except OSError:
         return ""
 

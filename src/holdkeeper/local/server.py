@@ -134,9 +134,7 @@ class LocalPostgres:
             with psycopg.connect(url, autocommit=True, sslmode="disable", options="") as connection:
                 yield connection
         except psycopg.Error as error:
-            raise HoldkeeperError(
-                f"The private PostgreSQL refused: {' '.join(str(error).split())}"
-            ) from error
+            raise HoldkeeperError(f"The private PostgreSQL refused: {' '.join(str(error).split())}") from error
 
     def _create_cluster(self) -> None:
         # Under another name until it is whole, so that an interrupted first start can be repeated.
@@ -157,9 +155,7 @@ class LocalPostgres:
             arguments.append(f"--pwfile={hand_over(password.fileno())}")
             return self._launch("initdb", data, arguments, [password.fileno()])
 
-    def _launch(
-        self, program: str, data: Path, arguments: Sequence[str], files: Sequence[int] = ()
-    ) -> Guarded:
+    def _launch(self, program: str, data: Path, arguments: Sequence[str], files: Sequence[int] = ()) -> Guarded:
         self.log.touch(mode=0o600)
         descriptor = os.open(data, os.O_RDONLY | os.O_NOFOLLOW)
         try:

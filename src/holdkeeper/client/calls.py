@@ -1,0 +1,207 @@
+"""The calls on budgets and holds. They prepare arguments and read results; every rule is the database's."""
+
+import enum
+import json
+from collections.abc import Collection, Mapping
+from datetime import UTC
+from typing import Any
+from uuid import UUID
+
+from holdkeeper.client.steps import Change, Query, Steps, operation
+from holdkeeper.db.results import (
+    HOLD_COLUMNS,
+    Result,
+    accepted,
+    balance_from,
+    hold_from,
+    hold_from_view,
+    raise_refusal,
+)
+from holdkeeper.errors import InvalidInput
+from holdkeeper.model import Amount, Balance, Duration, Hold, Period
+from holdkeeper.values import (
+    new_id,
+    to_amount,
+    to_hold_id,
+    to_metadata,
+    to_optional_text,
+    to_seconds,
+    to_tenants,
+    to_text,
+)
+
+
+class Unchanged(enum.Enum):
+    """The default of an argument for which None has a meaning of its own."""
+
+    VALUE = enum.auto()
+
+
+def reserve_call(
+    tenant: str,
+    amount: Amount,
+    ttl: Duration | None,
+    reference: str | None,
+    also: Collection[str],
+    metadata: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    # The id is chosen here so that a retry can tell its own hold from another caller's.
+    hold_id = new_id()
+    call: dict[str, Any] = {
+        "op": "reserve",
+        "hold_id": hold_id,
+        "tenant": to_text(tenant, "tenant"),
+        "reference": hold_id if reference is None else to_text(reference, "reference"),
+        "amount": str(to_amount(amount)),
+    }
+    if ttl is not None:
+        call["ttl_seconds"] = to_seconds(ttl, "ttl")
+    if also != ():
+        call["also"] = to_tenants(also)
+    if metadata is not None:
+        call["metadata"] = to_metadata(metadata)
+    return call
+
+
+class Calls:
+    _actor: str | None = None  # who the audit records name; the database's default is "application"
+    _lock_patience_ms: int | None = None
+
+    @operation
+    def set_budget(
+        self,
+        tenant: str,
+        *,
+        cap: Amount | Unchanged | None = Unchanged.VALUE,
+        period: Period | None = None,
+        timezone: str | None = None,
+        prepaid: bool | None = None,
+        also: Collection[str] | None = None,
+    ) -> Steps[Balance]:
+        """Create a budget, or change the named fields only. A new one needs `cap` (None: unlimited) or `prepaid`."""
+        if not isinstance(prepaid, bool | None):
+            raise InvalidInput("prepaid must be True or False.")
+        named = {
+            "period": to_optional_text(period, "period"),
+            "timezone": to_optional_text(timezone, "timezone"),
+            "prepaid": prepaid,
+            "also": None if also is None else to_tenants(also),
+        }
+        settings: dict[str, object] = {name: value for name, value in named.items() if value is not None}
+        if cap is not Unchanged.VALUE:
+            settings["cap"] = None if cap is None else str(to_amount(cap, "cap"))
+        [row] = yield Query(
+            "SELECT * FROM holdkeeper.set_budget(%s::text, %s::jsonb, %s::text, %s::text, %s::integer)",
+            [to_text(tenant, "tenant"), json.dumps(settings), new_id(), self._actor, self._lock_patience_ms],
+        )
+        return balance_from(accepted(list(row.values())))
+
+    @operation
+    def grant(self, tenant: str, amount: Amount, *, reference: str | None = None) -> Steps[Balance]:
+        """Add credit to a prepaid budget; a negative amount takes it back."""
+        return (yield from self._change_budget("grant", tenant, amount, reference, None))
+
+    @operation
+    def adjust(
+        self, tenant: str, amount: Amount, *, reference: str | None = None, note: str | None = None
+    ) -> Steps[Balance]:
+        """Record a signed charge that has no hold."""
+        return (yield from self._change_budget("adjust", tenant, amount, reference, note))
+
+    @operation
+    def balance(self, tenant: str) -> Steps[Balance]:
+        """The budget's figures in its current period."""
+        [row] = yield Query("SELECT * FROM holdkeeper.balance(%s::text)", [to_text(tenant, "tenant")])
+        raise_refusal(row["status"], row["message"])
+        start, end = (moment and moment.astimezone(UTC) for moment in (row["period_start"], row["resets_at"]))
+        return Balance(row["cap"], row["spent"], row["held"], row["available"], start, end)
+
+    @operation
+    def reserve(
+        self,
+        tenant: str,
+        amount: Amount,
+        *,
+        ttl: Duration | None,
+        reference: str | None = None,
+        also: Collection[str] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Steps[Hold]:
+        """Take a hold against all its budgets, or raise `OverBudget`. With `ttl=None`, no clock closes it."""
+        return hold_from((yield from self._change(reserve_call(tenant, amount, ttl, reference, also, metadata))))
+
+    @operation
+    def heartbeat(self, id: UUID | str) -> Steps[Hold]:
+        """Set the lease to now plus its ttl."""
+        return (yield from self._change_hold("heartbeat", id))
+
+    @operation
+    def progress(self, id: UUID | str, total: Amount) -> Steps[Hold]:
+        """Charge the cost so far, and renew. `total` is cumulative, so a repeat or a lower one charges nothing."""
+        return (yield from self._change_hold("progress", id, amount=str(to_amount(total, "total"))))
+
+    @operation
+    def resize(self, id: UUID | str, amount: Amount) -> Steps[Hold]:
+        """Change the estimate. Raising it needs room, like a reserve."""
+        # With a reference of its own, a late retry cannot undo a later resize.
+        return (yield from self._change_hold("resize", id, amount=str(to_amount(amount)), reference=new_id()))
+
+    @operation
+    def settle(self, id: UUID | str, actual: Amount) -> Steps[Hold]:
+        """State the hold's whole cost. It is recorded once, even late, even above the estimate."""
+        return (yield from self._change_hold("settle", id, amount=str(to_amount(actual, "actual"))))
+
+    @operation
+    def release(self, id: UUID | str, reason: str | None = None) -> Steps[Hold]:
+        """Close the hold with no further charge."""
+        return (yield from self._change_hold("release", id, note=to_optional_text(reason, "reason")))
+
+    @operation
+    def refund(
+        self,
+        id: UUID | str,
+        amount: Amount | None = None,
+        *,
+        reference: str | None = None,
+        note: str | None = None,
+    ) -> Steps[Hold]:
+        """Give back up to what a closed hold charged; by default, all of it."""
+        given = None if amount is None else str(to_amount(amount))
+        return (yield from self._change_hold("refund", id, amount=given, **_receipt(reference, note)))
+
+    @operation
+    def get(self, id: UUID | str) -> Steps[Hold | None]:
+        """The hold with this id, or None."""
+        return (yield from _one_hold("hold_id = %s", to_hold_id(id)))
+
+    @operation
+    def find(self, tenant: str, reference: str) -> Steps[Hold | None]:
+        """The tenant's hold with this reference, or None."""
+        keys = to_text(tenant, "tenant"), to_text(reference, "reference")
+        return (yield from _one_hold("tenant = %s AND reference = %s", *keys))
+
+    def _change(self, call: dict[str, Any]) -> Steps[Result]:
+        if self._actor:
+            call["actor"] = self._actor
+        return accepted((yield Change(call)))
+
+    def _change_hold(self, op: str, id: UUID | str, **fields: str | None) -> Steps[Hold]:
+        return hold_from((yield from self._change({"op": op, "hold_id": to_hold_id(id).hex, **fields})))
+
+    def _change_budget(
+        self, op: str, tenant: str, amount: Amount, reference: str | None, note: str | None
+    ) -> Steps[Balance]:
+        call = {"op": op, "tenant": to_text(tenant, "tenant"), "amount": str(to_amount(amount, signed=True))}
+        return balance_from((yield from self._change(call | _receipt(reference, note))))
+
+
+def _receipt(reference: str | None, note: str | None) -> dict[str, str | None]:
+    return {
+        "reference": new_id() if reference is None else to_text(reference, "reference"),
+        "note": to_optional_text(note, "note"),
+    }
+
+
+def _one_hold(condition: str, *keys: object) -> Steps[Hold | None]:
+    rows = yield Query(f"SELECT {HOLD_COLUMNS} FROM holdkeeper.holds WHERE {condition}", keys)
+    return hold_from_view(rows[0]) if rows else None

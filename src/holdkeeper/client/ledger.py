@@ -1,0 +1,197 @@
+"""The two clients."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Generic, Self, TypeVar
+from uuid import UUID
+
+import psycopg
+
+from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
+from holdkeeper.client.calls import Calls, Unchanged, reserve_call
+from holdkeeper.client.engine import Engine
+from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, describe_call, operation
+from holdkeeper.client.transaction import AsyncTransaction, Transaction
+from holdkeeper.db.connection import Database
+from holdkeeper.db.migrate import migrate
+from holdkeeper.db.results import Result, hold_from_view
+from holdkeeper.db.threads import in_background
+from holdkeeper.errors import HoldkeeperError, Unavailable
+from holdkeeper.model import Amount, Duration, Hold, ReconcileReport, TickReport
+from holdkeeper.policy.reconcile import reconcile_page
+from holdkeeper.policy.reconcilers import Reconciler, prepare
+from holdkeeper.policy.selection import Selection
+from holdkeeper.sweep import run_tick
+from holdkeeper.values import to_hold_id, to_timeout
+
+Block = TypeVar("Block", HoldBlock, AsyncHoldBlock)
+
+_MOST_UNCONFIRMED_IDS = 10_000
+
+
+class _Ledger(Calls, Generic[Block]):
+    _block: type[Block]
+    _lock_patience_ms = 250  # then the call is retried, so that it gives up its connection in between
+
+    def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler = None) -> None:
+        """Connect, when first needed, to `url` or DATABASE_URL. Calls retry an outage for `timeout` seconds."""
+        self._database = Database(url, timeout=to_timeout(timeout))
+        self._reconciler = reconciler
+        self._engines: dict[int, Engine] = {}  # by process: threads do not survive a fork
+        self._is_closed = False
+
+    def _engine(self) -> Engine:
+        if self._is_closed:
+            raise HoldkeeperError("This ledger is closed; make a new one.")
+        return self._engines.get(os.getpid()) or self._engines.setdefault(os.getpid(), Engine(self._database))
+
+    def _close(self) -> None:
+        self._is_closed = True
+        if engine := self._engines.pop(os.getpid(), None):
+            engine.close()
+
+    def hold(
+        self,
+        tenant: str,
+        amount: Amount,
+        *,
+        ttl: Duration | None = 60,
+        reference: str | None = None,
+        also: Collection[str] = (),
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Block:
+        """A block that reserves, renews while it runs, and releases at its exit unless a settle was attempted."""
+
+        def take() -> Steps[Result]:
+            call = reserve_call(tenant, amount, ttl, reference, also, metadata)
+            call["exclusive"] = True
+            # A repeat after an outage must not take the hold of its first attempt for another caller's.
+            unconfirmed, key = self._engine().unconfirmed_ids, (tenant, call["reference"])
+            call["hold_id"] = unconfirmed.pop(key, call["hold_id"])
+            try:
+                return (yield from self._change(call))
+            except Unavailable as error:
+                if len(unconfirmed) >= _MOST_UNCONFIRMED_IDS:
+                    unconfirmed.clear()
+                unconfirmed[key] = call["hold_id"]
+                arguments = {
+                    "tenant": tenant,
+                    "amount": amount,
+                    "ttl": ttl,
+                    "also": also,
+                    "metadata": metadata,
+                }
+                describe_call(error, "hold", arguments)
+                raise
+
+        return self._block(self, self._engine, take, owns_hold=True)
+
+    def attach(self, id: UUID | str) -> Block:
+        """A block that renews a hold taken elsewhere. It closes nothing, so a retried task can attach again."""
+
+        def take() -> Steps[Result]:
+            try:
+                return (yield from self._change({"op": "heartbeat", "hold_id": to_hold_id(id).hex}))
+            except Unavailable as error:
+                describe_call(error, "attach", {"id": id})
+                raise
+
+        return self._block(self, self._engine, take, owns_hold=False)
+
+    @operation
+    def migrate(self, *, grant_app: Sequence[str] = (), grant_daemon: Sequence[str] = ()) -> Steps[None]:
+        """Install or upgrade the schema. It is idempotent, and safe from several nodes at once."""
+        yield Task(lambda: migrate(self._database, grant_app=grant_app, grant_daemon=grant_daemon))
+
+    @operation
+    def run_tick(self) -> Steps[TickReport]:
+        """Expire up to 500 lapsed holds. Unlike the daemon, this gives leases no grace after an outage."""
+        report: TickReport = yield Task(lambda: run_tick(self._database).report)
+        return report
+
+    @operation
+    def pending_holds(
+        self,
+        *,
+        older_than: Duration | datetime,
+        tenant: str | None = None,
+        reference_prefix: str | None = None,
+        limit: int = 200,
+        after: Hold | str | None = None,
+    ) -> Steps[list[Hold]]:
+        """List open holds, oldest first. `tenant` matches any of a hold's budgets."""
+        rows = yield Query(*Selection(older_than, tenant, reference_prefix, limit, after).query())
+        return [hold_from_view(row) for row in rows[:limit]]
+
+    @operation
+    def reconcile_holds(
+        self,
+        *,
+        older_than: Duration | datetime,
+        reconciler: Reconciler | Unchanged = Unchanged.VALUE,
+        timeout: Duration = 5,
+        dry_run: bool = False,
+        tenant: str | None = None,
+        reference_prefix: str | None = None,
+        limit: int = 200,
+        after: Hold | str | None = None,
+    ) -> Steps[ReconcileReport]:
+        """Ask the host's policy about one page of open holds, and apply its decisions. A failure keeps the hold."""
+        selection = Selection(older_than, tenant, reference_prefix, limit, after)
+        chosen = self._reconciler if reconciler is Unchanged.VALUE else reconciler
+        policy = prepare(chosen, self._database, to_timeout(timeout))
+        runner, stop = self._engine().runner, threading.Event()
+        report: ReconcileReport = yield Task(
+            lambda: reconcile_page(self._database, runner, policy, selection, dry_run=dry_run, stop=stop),
+            stop.set,
+        )
+        return report
+
+
+class Ledger(_Ledger[HoldBlock], Blocking):
+    """Budgets and holds on one database. Safe to share between threads and across a fork."""
+
+    _block = HoldBlock
+
+    def _answer(self, request: Request) -> Any:
+        return self._engine().answer(request)
+
+    def using(self, connection: psycopg.Connection[Any]) -> Transaction:
+        """The calls on budgets and holds, in the transaction of `connection`."""
+        return Transaction(connection)
+
+    def close(self) -> None:
+        """Wait for the calls in flight, then end the connections and the policy's processes."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncLedger(_Ledger[AsyncHoldBlock], Awaiting):
+    """`Ledger`, awaited. Its I/O runs on threads, so it is tied to no event loop."""
+
+    _block = AsyncHoldBlock
+
+    async def _answer(self, request: Request) -> Any:
+        return await self._engine().answer_async(request)
+
+    def using(self, connection: psycopg.AsyncConnection[Any]) -> AsyncTransaction:
+        """The calls on budgets and holds, in the transaction of `connection`."""
+        return AsyncTransaction(connection)
+
+    async def close(self) -> None:
+        """Wait for the calls in flight, then end the connections and the policy's processes."""
+        await asyncio.wrap_future(in_background("close", self._close))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,129 @@
+"""How one implementation serves both clients.
+
+Each call is a generator that yields requests and is sent their answers. It does no I/O itself: the object that it is
+called on performs the requests, by blocking or by awaiting, on the ledger's connections or on the caller's.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
+
+from holdkeeper.db.connection import Params
+from holdkeeper.errors import Unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Change:
+    """A call for the SQL function `apply`. Its answer is one result."""
+
+    call: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Query:
+    """A statement that is safe to repeat. Its answer is a list of rows as dictionaries."""
+
+    sql: str
+    params: Params
+
+
+@dataclass(slots=True)
+class Task:
+    """Work that blocks for a while. Its answer is what it returns; `abandon` tells it that nobody waits any more."""
+
+    work: Callable[[], Any]
+    abandon: Callable[[], None] = lambda: None
+
+
+Request: TypeAlias = Change | Query | Task
+Steps: TypeAlias = Generator[Request, Any, T]
+
+
+class Blocking:
+    def _answer(self, request: Request) -> Any:
+        raise NotImplementedError
+
+
+class Awaiting:
+    async def _answer(self, request: Request) -> Any:
+        raise NotImplementedError
+
+
+def run(steps: Steps[T], answer: Callable[[Request], Any]) -> T:
+    try:
+        request = next(steps)
+        while True:
+            try:
+                reply = answer(request)
+            except Exception as error:
+                request = steps.throw(error)
+            else:
+                request = steps.send(reply)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+async def run_async(steps: Steps[T], answer: Callable[[Request], Coroutine[Any, Any, Any]]) -> T:
+    try:
+        request = next(steps)
+        while True:
+            try:
+                reply = await answer(request)
+            except Exception as error:
+                request = steps.throw(error)
+            else:
+                request = steps.send(reply)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+def describe_call(error: Unavailable, name: str, arguments: dict[str, Any]) -> None:
+    """Put on the error what is needed to repeat the call, such as a reference that was minted for it."""
+    error.operation = name
+    error.arguments = arguments | ({"reference": error.reference} if error.reference else {})
+
+
+class operation(Generic[P, T]):
+    """Makes a generator method an ordinary method of a `Blocking` object, and a coroutine of an `Awaiting` one."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], Steps[T]]) -> None:
+        self._method = method
+        functools.update_wrapper(self, method)  # type: ignore[arg-type]
+
+        @functools.wraps(method)
+        def blocking(owner: Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return run(self.steps(owner, *args, **kwargs), owner._answer)
+
+        @functools.wraps(method)
+        async def awaiting(owner: Awaiting, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return await run_async(self.steps(owner, *args, **kwargs), owner._answer)
+
+        self._blocking = blocking
+        self._awaiting = awaiting
+
+    def steps(self, owner: object, /, *args: P.args, **kwargs: P.kwargs) -> Steps[T]:
+        """The call itself, for another call to `yield from`."""
+        try:
+            return (yield from self._method(owner, *args, **kwargs))
+        except Unavailable as error:
+            if error.operation is None:
+                _, *arguments = inspect.signature(self._method).bind(owner, *args, **kwargs).arguments.items()
+                describe_call(error, self._method.__name__, dict(arguments))
+            raise
+
+    @overload
+    def __get__(self, owner: None, owner_type: type) -> Self: ...
+    @overload
+    def __get__(self, owner: Blocking, owner_type: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, owner: Awaiting, owner_type: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, owner: object, owner_type: type) -> object:
+        if owner is None:
+            return self
+        return MethodType(self._awaiting if isinstance(owner, Awaiting) else self._blocking, owner)
