@@ -17,6 +17,8 @@ from uuid import UUID
 
 from holdkeeper.errors import InvalidInput
 
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
 # The least number that rounds to 10^15 at 12 places.
 _TOO_LARGE = Decimal("999999999999999.9999999999995")
 
@@ -115,6 +117,14 @@ def format_amount(amount: Decimal) -> str:
 
 def format_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def format_duration(seconds: float) -> str:
+    """Rounded down, in the largest unit of which there are at least two."""
+    for unit, size in reversed(UNIT_SECONDS.items()):
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)}{unit}"
+    return f"{int(seconds)}s"
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Seal and read the chain in the database."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from holdkeeper.audit.record import FIELDS, Head, Record
 from holdkeeper.db.connection import Database
@@ -8,13 +9,14 @@ from holdkeeper.db.connection import Database
 _PAGE_RECORDS = 1000
 
 
-def seal(database: Database, upto: int | None = None) -> Head:
+def seal(database: Database, upto: int | None = None, between_batches: Callable[[], object] = lambda: None) -> Head:
     """Seal every change that has committed by now (or up to a mark from an earlier seal), and return the head."""
     while True:
         [row] = database.rows("SELECT * FROM holdkeeper.seal(%s::bigint)", [upto])
         if not row["more"]:
             return Head(row["seq"], row["chain"])
         upto = row["upto"]
+        between_batches()
 
 
 def current_head(database: Database) -> Head:
@@ -41,3 +43,29 @@ def read_chain(database: Database) -> Iterator[Record]:
     while page := read_page(database, after, row["last"]):
         yield from page
         after = page[-1]["seq"]
+
+
+@dataclass(frozen=True, slots=True)
+class Lags:
+    unsealed_seconds: float  # the age of the oldest change that is not in the chain yet
+    relay_in_use: bool
+    relay_position: int
+    relay_lag_records: int
+    relay_stalled_seconds: float  # for how long it has had a record to deliver, and has delivered none
+    relay_error: str | None
+
+
+def lags(database: Database) -> Lags:
+    [row] = database.rows(
+        """SELECT greatest(now_seconds - (SELECT extract(epoch FROM at) FROM holdkeeper.audit_pending
+                                          ORDER BY id LIMIT 1), 0)::float8 AS unsealed_seconds,
+                  in_use AS relay_in_use, position AS relay_position, last_error AS relay_error,
+                  CASE WHEN in_use THEN head.seq - position ELSE 0 END AS relay_lag_records,
+                  greatest((SELECT now_seconds - greatest(ts_ns / 1e9, extract(epoch FROM advanced_at))
+                            FROM holdkeeper.audit WHERE seq = position + 1 AND in_use), 0)::float8
+                      AS relay_stalled_seconds
+           FROM holdkeeper.chain_head head, holdkeeper.relay,
+                LATERAL (SELECT leased_until IS NOT NULL AS in_use,
+                                extract(epoch FROM holdkeeper.clock()) AS now_seconds) derived"""
+    )
+    return Lags(**row)

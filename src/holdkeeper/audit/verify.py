@@ -13,27 +13,15 @@ class Verification:
     ok: bool
     records: int  # those that are sound, from the start
     head: str
-    proven_to: int | None = None  # the seq of the kept head; without one, completeness is unproven
+    message: str
     first_bad_seq: int | None = None
-    problem: str | None = None
-
-    def sentence(self) -> str:
-        if not self.ok:
-            return f"The chain breaks at seq {self.first_bad_seq}: {self.problem}."
-        holds = f"The chain holds: {self.records} records, head {self.head}."
-        if self.proven_to is not None:
-            return f"{holds} It matches the kept head at seq {self.proven_to}."
-        return (
-            f"{holds} Completeness is unproven: only --head, with a head kept elsewhere, "
-            "catches a cut tail or a chain rewritten from scratch."
-        )
 
 
 def verify(records: Iterable[object], kept: Head | None = None) -> Verification:
     head = Head(0, GENESIS)
 
     def broken(seq: int, problem: str) -> Verification:
-        return Verification(False, head.seq, str(head), first_bad_seq=seq, problem=problem)
+        return Verification(False, head.seq, str(head), f"The chain breaks at seq {seq}: {problem}.", seq)
 
     if kept and kept.seq == 0 and kept != head:
         return broken(0, "the kept head is not that of an empty chain")
@@ -52,4 +40,10 @@ def verify(records: Iterable[object], kept: Head | None = None) -> Verification:
         head = Head(seq, record["chain"])
     if kept and kept.seq > head.seq:
         return broken(head.seq + 1, f"the records end before it, but the kept head is at seq {kept.seq}")
-    return Verification(True, head.seq, str(head), proven_to=kept.seq if kept else None)
+    completeness = (
+        f"It matches the kept head at seq {kept.seq}."
+        if kept
+        else "Completeness is unproven: only --head, with a head kept elsewhere, catches a cut tail or a chain "
+        "rewritten from scratch."
+    )
+    return Verification(True, head.seq, str(head), f"The chain holds: {head.seq} records, head {head}. {completeness}")

@@ -36,7 +36,7 @@ class _Ledger(Calls, Generic[Block]):
     _block: type[Block]
     _lock_patience_ms = 250  # then the call is retried, so that it gives up its connection in between
 
-    def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler = None) -> None:
+    def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:
         """Connect, when first needed, to `url` or DATABASE_URL. Calls retry an outage for `timeout` seconds."""
         self._database = Database(url, timeout=to_timeout(timeout))
         self._reconciler = reconciler
@@ -131,7 +131,7 @@ class _Ledger(Calls, Generic[Block]):
         self,
         *,
         older_than: Duration | datetime,
-        reconciler: Reconciler | Unchanged = Unchanged.VALUE,
+        reconciler: Reconciler | Unchanged | None = Unchanged.VALUE,
         timeout: Duration = 5,
         dry_run: bool = False,
         tenant: str | None = None,
@@ -142,7 +142,8 @@ class _Ledger(Calls, Generic[Block]):
         """Ask the host's policy about one page of open holds, and apply its decisions. A failure keeps the hold."""
         selection = Selection(older_than, tenant, reference_prefix, limit, after)
         chosen = self._reconciler if reconciler is Unchanged.VALUE else reconciler
-        policy = prepare(chosen, self._database, to_timeout(timeout))
+        seconds = to_timeout(timeout)
+        policy = None if chosen is None else prepare(chosen, self._database, seconds)
         runner, stop = self._engine().runner, threading.Event()
         report: ReconcileReport = yield Task(
             lambda: reconcile_page(self._database, runner, policy, selection, dry_run=dry_run, stop=stop),

@@ -6,7 +6,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias, get_args
 from uuid import UUID
 
 from holdkeeper.db.connection import Database
@@ -22,6 +23,7 @@ _log = logging.getLogger("holdkeeper")
 # How long a page waits, in all, for holds and budgets that others have locked.
 _LOCK_WAIT_SECONDS = 3
 
+OUTCOMES: tuple[OutcomeName, ...] = get_args(OutcomeName)
 Listener: TypeAlias = Callable[[Outcome, str | None], None]
 
 
@@ -46,6 +48,8 @@ def reconcile_page(
     locked: list[Answer] = []
     groups = runner.ask(policy, holds, stop) if policy else [[Answer(hold, "no_reconciler", None) for hold in holds]]
     for answers in groups:
+        if stop.is_set():  # these may only say that their workers were killed
+            break
         locked += page.apply(page.keep_all_but_verdicts(answers))
     page.apply_when_unlocked(locked)
 
@@ -53,18 +57,27 @@ def reconcile_page(
     return summarise(outcomes, cursor_after(holds[-1]) if len(rows) > len(holds) else None)
 
 
+def reconcile_all(
+    database: Database,
+    runner: Runner,
+    policy: Policy,
+    selection: Selection,
+    *,
+    dry_run: bool,
+    stop: threading.Event,
+    listener: Listener,
+) -> None:
+    """Page after page, so that holds that are kept never hide later ones."""
+    while not stop.is_set():
+        report = reconcile_page(database, runner, policy, selection, dry_run=dry_run, stop=stop, listener=listener)
+        if report.cursor is None:
+            return
+        selection = replace(selection, after=report.cursor)
+
+
 def summarise(outcomes: list[Outcome], cursor: str | None) -> ReconcileReport:
     counts = Counter(outcome.outcome for outcome in outcomes)
-    return ReconcileReport(
-        examined=len(outcomes),
-        kept=counts["kept"],
-        released=counts["released"],
-        settled=counts["settled"],
-        already_closed=counts["already_closed"],
-        failed=counts["failed"],
-        cursor=cursor,
-        outcomes=outcomes,
-    )
+    return ReconcileReport(len(outcomes), **{name: counts[name] for name in OUTCOMES}, cursor=cursor, outcomes=outcomes)
 
 
 class _Page:

@@ -21,9 +21,7 @@ class Decider(Protocol):
     def decide(self, hold: Hold, /) -> Decision | Awaitable[Decision]: ...
 
 
-Reconciler: TypeAlias = (
-    Callable[[Hold], Decision | Awaitable[Decision]] | Decider | ModuleType | str | os.PathLike[str] | None
-)
+Reconciler: TypeAlias = Callable[[Hold], Decision | Awaitable[Decision]] | Decider | ModuleType | str | os.PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +31,9 @@ class Policy:
     timeout: float
 
 
-def prepare(reconciler: Reconciler, database: Database, timeout: float) -> Policy | None:
+def prepare(reconciler: Reconciler, database: Database, timeout: float) -> Policy:
     import cloudpickle  # not at the top: most hosts import holdkeeper only to reserve and settle
 
-    if reconciler is None:
-        return None
     loader: Callable[[], object]
     if isinstance(reconciler, str | os.PathLike):
         name = os.fspath(reconciler)

@@ -1,0 +1,131 @@
+"""Start the loops, each on its own thread, and stop them.
+
+The main thread only waits for a signal, so it can end the process on time whatever the others are waiting for.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TextIO
+
+from holdkeeper.audit import relay
+from holdkeeper.daemon import endpoints
+from holdkeeper.daemon.contact import Contact
+from holdkeeper.daemon.logs import log, send_logs_to
+from holdkeeper.daemon.metrics import Metrics
+from holdkeeper.daemon.policing import Policing
+from holdkeeper.daemon.settings import Settings
+from holdkeeper.daemon.state import State, backoff_seconds, error_fields
+from holdkeeper.daemon.sweeping import Sweeping
+from holdkeeper.db import schema
+from holdkeeper.db.connection import Database
+from holdkeeper.db.threads import in_background
+from holdkeeper.errors import InvalidInput, SchemaError
+
+# The steps of a shutdown, which together stay under 5 s.
+_FINISH_SECONDS = 1.5
+_CANCEL_SECONDS = 1
+_FAREWELL_SECONDS = 1
+_LAST_RESORT_SECONDS = 4.5
+
+
+class Daemon:
+    def __init__(self, url: str | None, settings: Settings, logs: TextIO) -> None:
+        send_logs_to(logs)
+        # Without retries, since every break in contact must be seen.
+        self._state = State(settings, Database(url, retry=False, most_queries=2), Metrics())
+        self._contact = Contact(self._state)
+        self._sweeping = Sweeping(self._state, self._contact)
+        self._policies = [Policing(self._state, url, *policy) for policy in settings.policies.items()]
+        self._relay: relay.Relay | None = None
+        self._loops: list[Future[None]] = []
+
+    def run(self, received: Callable[[], signal.Signals | None]) -> None:
+        """Return once `received` gives a signal. Raise only for a setting that turns out to be wrong."""
+        settings = self._state.settings
+        metrics_address = endpoints.serve(settings.metrics_address, self._sweeping.problem)
+        log.info(
+            "process_start",
+            pid=os.getpid(),
+            tick_seconds=settings.tick_seconds,
+            catch_up=settings.catch_up,
+            metrics_address=metrics_address,
+        )
+        self._start("contact", self._contact.keep)
+        self._start("sweep", self._sweep)
+        while not received() and not any(loop.done() for loop in self._loops):
+            time.sleep(0.05)
+
+        last_resort = threading.Timer(_LAST_RESORT_SECONDS, os._exit, [0])  # for a blocked stdout, say
+        last_resort.start()
+        try:
+            ended_early = [loop for loop in self._loops if loop.done()]
+            self._shut_down()
+            for loop in ended_early:
+                loop.result()
+            log.info("process_shutdown", signal=getattr(received(), "name", None))
+        finally:
+            last_resort.cancel()
+
+    def _start(self, name: str, loop: Callable[[], None]) -> None:
+        self._loops.append(in_background(name, loop))
+
+    def _sweep(self) -> None:
+        for policy in self._policies:
+            policy.check()
+        self._sweeping.run(before_first_tick=self._start_other_loops)
+
+    def _start_other_loops(self) -> None:
+        state = self._state
+        kind = state.database.kind()
+        if self._policies:
+            try:
+                schema.check_has_ledger(kind)
+            except SchemaError as error:
+                raise InvalidInput(str(error)) from None
+        for policy in self._policies:
+            policy.record_cover()
+
+        command = state.settings.relay_command
+        if command is False:
+            relay.retire(state.database)
+        elif command is not True or kind == "gateway":
+            self._relay = relayer = relay.Relay(
+                state.database, state.id, relay.GATEWAY_WRITER if command is True else command
+            )
+            self._start("relay", lambda: self._keep_relaying(relayer))
+        for policy in self._policies:
+            self._start("policy", policy.run)
+
+    def _keep_relaying(self, relayer: relay.Relay) -> None:
+        stop, failures = self._state.stop, 0
+        while not stop.is_set():
+            try:
+                has_more = self._contact.is_up.is_set() and relayer.relay_page(stop) > 0
+                failures = 0
+                stop.wait(0 if has_more else 0.5)
+            except Exception as error:
+                failures += 1
+                if not stop.is_set():
+                    log.error("audit_relay_failed", **error_fields(error), consecutive_failures=failures)
+                stop.wait(min(backoff_seconds(failures), 8))  # within the lease, so that relayers do not alternate
+
+    def _shut_down(self) -> None:
+        state = self._state
+        state.stop.set()
+        for policy in self._policies:
+            policy.close()
+        if wait(self._loops, _FINISH_SECONDS).not_done:
+            if self._relay:
+                self._relay.kill_writer()
+            # The sweep procedure would run on without its client.
+            in_background("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))
+            wait(self._loops, _CANCEL_SECONDS)
+        wait([in_background("sign-off", self._sign_off), in_background("push", state.metrics.close)], _FAREWELL_SECONDS)
+
+    def _sign_off(self) -> None:
+        with self._state.database as database:
+            database.rows("SELECT holdkeeper.forget_daemon(%s)", [self._state.id], timeout=_FAREWELL_SECONDS)

@@ -1,0 +1,55 @@
+"""The daemon's settings, checked before it starts."""
+
+import math
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from holdkeeper.errors import InvalidInput
+
+DEFAULT_METRICS_ADDRESS = ("127.0.0.1", 9464)
+
+
+def tick_seconds(given: str | None = None) -> float:
+    name = "CYBEROS_AI_EXPIRY_TICK_SECONDS" if given is None else "--tick-seconds"
+    text = (os.environ.get(name) or "30") if given is None else given
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not math.isfinite(seconds):
+        raise InvalidInput(f"{name} is {text!r}, which is not a number; give seconds from 5 to 300.")
+    return min(max(seconds, 5), 300)
+
+
+def _metrics_address() -> tuple[str, int] | bool:
+    text = os.environ.get("HOLDKEEPER_METRICS_ADDR", "").strip()
+    if text.lower() in ("", "off"):
+        return not text
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise InvalidInput(f"HOLDKEEPER_METRICS_ADDR is {text!r}; give HOST:PORT, such as 127.0.0.1:9464, or off.")
+    return host.strip("[]") or DEFAULT_METRICS_ADDRESS[0], int(port)
+
+
+def _relay_command() -> Sequence[str] | bool:
+    text = os.environ.get("HOLDKEEPER_AUDIT_RELAY", "").strip()
+    if text.lower() in ("", "off"):
+        return not text
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InvalidInput(f"HOLDKEEPER_AUDIT_RELAY is not a command ({error}); correct its quotes.") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    tick_seconds: float = field(default_factory=tick_seconds)
+    catch_up: bool = True
+    policies: Mapping[str, str] = field(default_factory=dict)  # reconcilers by prefix
+    older_than: float = 300
+    policy_timeout: float = 5
+    # For these two, True is the default and False is off.
+    metrics_address: tuple[str, int] | bool = field(default_factory=_metrics_address)
+    relay_command: Sequence[str] | bool = field(default_factory=_relay_command)

@@ -1,0 +1,96 @@
+"""The loop of ticks."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from holdkeeper.daemon.contact import Contact
+from holdkeeper.daemon.logs import log
+from holdkeeper.daemon.state import State, backoff_seconds, error_fields
+from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
+from holdkeeper.sweep import Tick, backlog, run_tick
+
+_ALARMING_FAILURES = 10
+
+
+class Sweeping:
+    def __init__(self, state: State, contact: Contact) -> None:
+        self._state = state
+        self._contact = contact
+        self._counted_at = -math.inf
+
+    def run(self, before_first_tick: Callable[[], None]) -> None:
+        state = self._state
+        is_prepared = False
+        while not state.stop.is_set():
+            started = time.monotonic()
+            try:
+                renewable_before = self._contact.touch()
+                if not is_prepared:
+                    before_first_tick()
+                    is_prepared = True
+                tick = run_tick(state.database, renewable_before)
+            except Exception as error:
+                if isinstance(error, InvalidInput) and not is_prepared:
+                    raise  # a wrong setting, which no wait can heal
+                if not state.stop.is_set():
+                    state.stop.wait(self._after_failure(error, time.monotonic() - started))
+            else:
+                self._rest(self._after_success(tick, time.monotonic() - started))
+
+    def problem(self) -> str | None:
+        state = self._state
+        return state.last_error or (None if state.last_tick_id else "The first tick has not finished yet.")
+
+    def _after_success(self, tick: Tick, seconds: float) -> float:
+        state, metrics, report = self._state, self._state.metrics, tick.report
+        is_catching_up = state.settings.catch_up and tick.was_full and report.holds_succeeded > 0
+        state.last_tick_id, state.last_error, metrics.consecutive_failures = report.tick_id, None, 0
+        # Counting a large backlog after every tick would make draining it quadratic.
+        if is_catching_up and time.monotonic() < self._counted_at + state.settings.tick_seconds:
+            metrics.pending = max(metrics.pending - report.holds_succeeded, 0)
+        else:
+            self._publish()
+        metrics.count_tick(seconds, report)
+        log.info(
+            "expiry_tick_complete",
+            holds_processed=report.holds_processed,
+            holds_succeeded=report.holds_succeeded,
+            holds_failed=report.holds_failed,
+            duration_ms=report.duration_ms,
+            tick_id=report.tick_id,
+            head=str(tick.head),
+        )
+        return seconds if is_catching_up else state.settings.tick_seconds
+
+    def _after_failure(self, error: Exception, seconds: float) -> float:
+        state, metrics = self._state, self._state.metrics
+        state.last_error = str(error) or repr(error)
+        metrics.consecutive_failures += 1
+        metrics.count_tick(seconds, None)
+        failures, pause = metrics.consecutive_failures, backoff_seconds(metrics.consecutive_failures)
+        log.error("expiry_tick_failed", **error_fields(error), consecutive_failures=failures, retry_in_seconds=pause)
+        if failures >= _ALARMING_FAILURES:
+            log.error("expiry_consecutive_failures_threshold", consecutive_failures=failures)
+        if self._contact.is_up.is_set():
+            if isinstance(error, Unavailable):
+                self._contact.mark_broken()
+            self._publish()
+        return pause
+
+    def _publish(self) -> None:
+        """Bring `status` and the gauges up to date. If that fails, the next tick will say why."""
+        metrics = self._state.metrics
+        with suppress(HoldkeeperError):
+            self._contact.touch()
+            metrics.pending, oldest_seconds = backlog(self._state.database)
+            metrics.oldest_pending_seconds = oldest_seconds or 0
+            self._counted_at = time.monotonic()
+
+    def _rest(self, seconds: float) -> None:
+        """Lost contact ends the rest early, so that an outage shows at once and reconnecting starts at 1 s."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            if self._state.stop.wait(min(left, 0.25)) or not self._contact.is_up.is_set():
+                return
