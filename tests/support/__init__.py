@@ -1,5 +1,6 @@
 """What tests, the fault simulator and the benchmarks share."""
 
+from support.commands import Daemon, environment, holdkeeper, holdkeeper_json
 from support.databases import GATEWAY_SQL, migrated, sql
 from support.faults import crash, freeze, frozen, thaw
 from support.pgbouncer import PgBouncer
@@ -10,12 +11,16 @@ from support.waiting import wait_until
 
 __all__ = [
     "GATEWAY_SQL",
+    "Daemon",
     "PgBouncer",
     "Proxy",
     "Standby",
     "crash",
+    "environment",
     "freeze",
     "frozen",
+    "holdkeeper",
+    "holdkeeper_json",
     "migrated",
     "require_program",
     "sql",

@@ -1,0 +1,3 @@
+from holdkeeper.cli import main
+
+main()

@@ -1,0 +1,131 @@
+"""`holds list | show | settle | release | refund`."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+import typer
+
+from holdkeeper.audit.chain import current_head
+from holdkeeper.cli.options import (
+    SIGNED_ARGUMENTS,
+    Json,
+    Note,
+    OperatorLedger,
+    Reference,
+    Url,
+    command_group,
+    open_database,
+)
+from holdkeeper.cli.output import print_fields, print_json, print_table, say
+from holdkeeper.errors import InvalidInput, UnknownHold
+from holdkeeper.model import Hold
+from holdkeeper.reports import holds
+from holdkeeper.values import format_duration
+
+app = command_group("Inspect holds, and close them as an operator.")
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="From `holds list` or `holds show`.")]
+
+
+@app.command("list")
+def list_holds(
+    tenant: Annotated[str | None, typer.Option(help="Only those that count against this budget.")] = None,
+    state: Annotated[
+        Literal["held", "reconciled", "refunded", "expired", "all"], typer.Option(help="Closed ones come newest first.")
+    ] = "held",
+    prefix: Annotated[str | None, typer.Option(help="Only those whose reference starts with this.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 200,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Open holds, oldest first, with what will close each."""
+    with open_database(url) as database:
+        wanted = None if state == "all" else state
+        found = holds.list_holds(database, tenant=tenant, state=wanted, prefix=prefix, limit=limit + 1)
+    if as_json:
+        print_json(found[:limit])
+    elif found:
+        print_holds(found[:limit])
+    else:
+        say("No holds match.")
+    if len(found) > limit:
+        print(f"There are more than these {limit}; raise --limit to see them.", file=sys.stderr)
+
+
+@app.command()
+def show(
+    id_or_reference: str,
+    tenant: Annotated[str | None, typer.Option(help="Whose reference it is, if several tenants use it.")] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Was I charged? The hold, and its history from the chain, with who did what."""
+    with open_database(url) as database:
+        found = holds.search_holds(database, id_or_reference, tenant)
+        if not found:
+            raise UnknownHold(f"No hold has the id or reference {id_or_reference!r}; see `holdkeeper holds list`.")
+        if len(found) > 1:
+            tenants = ", ".join(repr(hold["tenant"]) for hold in found[:5])
+            raise InvalidInput(f"Several tenants use this reference ({tenants}); choose one with --tenant.")
+        current_head(database)  # seals, so that the history is whole
+        hold = found[0] | {"history": holds.history(database, found[0]["id"])}
+    if as_json:
+        print_json(hold)
+        return
+    why = "closed_by" if hold["state"] == "held" else "refund_reason"
+    print_fields(hold, "id", "tenant", "also", "reference", "state", why, "amount", "charged", "net_cost", "metadata")
+    say()
+    events = [
+        event
+        | {"event": event["kind"].removeprefix("ai."), "charge": event.get("charge_usd")}
+        | {"amount": event.get("amount_usd", event.get("refund_amount_usd"))}
+        for event in hold["history"]
+    ]
+    print_table(events, "seq", "at", "event", "amount", "charge", "by")
+
+
+@app.command(context_settings=SIGNED_ARGUMENTS)
+def settle(id: Id, actual: str, url: Url = None, as_json: Json = False) -> None:
+    """State a hold's whole cost."""
+    with OperatorLedger(url) as ledger:
+        _print_hold(ledger.settle(id, actual), as_json)
+
+
+@app.command()
+def release(id: Id, reason: Note = None, url: Url = None, as_json: Json = False) -> None:
+    """Close a hold with no further charge."""
+    with OperatorLedger(url) as ledger:
+        _print_hold(ledger.release(id, reason), as_json)
+
+
+@app.command(context_settings=SIGNED_ARGUMENTS)
+def refund(
+    id: Id,
+    amount: Annotated[str | None, typer.Argument(help="All that it charged, by default.")] = None,
+    reference: Reference = None,
+    note: Note = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Give back what a closed hold charged."""
+    with OperatorLedger(url) as ledger:
+        hold = ledger.refund(id, amount, reference=reference, note=note)
+        _print_hold(hold, as_json)
+        if not as_json:
+            print_fields(holds.search_holds(ledger._database, str(hold.id))[0], "net_cost")
+
+
+def print_holds(found: list[holds.HoldReport]) -> None:
+    rows = [hold | {"age": format_duration(hold["age_seconds"])} for hold in found]
+    last_columns = ("age", "closed_by") if all(hold["state"] == "held" for hold in found) else ("held_at", "state")
+    print_table(rows, "id", "tenant", "reference", "amount", "charged", *last_columns)
+
+
+def _print_hold(hold: Hold, as_json: bool) -> None:
+    if as_json:
+        print_json(hold)
+        return
+    if hold.replayed:
+        say("This was done before, so nothing changed.")
+    print_fields(asdict(hold), "id", "tenant", "reference", "state", "amount", "charged")

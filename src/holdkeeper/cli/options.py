@@ -1,0 +1,60 @@
+"""What the commands have in common: options, and the way to the database."""
+
+import re
+from datetime import date
+from typing import Annotated
+
+import typer
+
+from holdkeeper.client.ledger import Ledger
+from holdkeeper.db.connection import Database
+from holdkeeper.errors import InvalidInput
+from holdkeeper.values import UNIT_SECONDS
+
+Url = Annotated[str | None, typer.Option("--database-url", metavar="URL", help="Instead of DATABASE_URL.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Reference = Annotated[str | None, typer.Option(help="Names this call, so that repeating it moves no money.")]
+Note = Annotated[str | None, typer.Option(help="Why. It is stored, but not in the audit chain.")]
+
+# Lets an argument such as -5 through.
+SIGNED_ARGUMENTS = {"ignore_unknown_options": True}
+
+
+def command_group(help: str, *, no_args_is_help: bool = True) -> typer.Typer:
+    # Pretty exceptions would print local variables, such as the URL.
+    return typer.Typer(
+        help=help,
+        no_args_is_help=no_args_is_help,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def duration(text: str, name: str) -> float:
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd]?)", text.strip())
+    if not found:
+        raise InvalidInput(f"{name} is {text!r}, which is not a duration; write it as 90, 90s, 5m, 9h or 2d.")
+    return float(found[1]) * UNIT_SECONDS[found[2] or "s"]
+
+
+def day(text: str, name: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise InvalidInput(f"{name} is {text!r}, which is not a day; write it as 2026-05-15.") from None
+
+
+def open_database(url: str | None) -> Database:
+    """Someone is waiting at a terminal, so a database that cannot be reached is reported at once."""
+    database = Database(url)
+    with database.connection(database.timeout, "nothing"):
+        return database
+
+
+class OperatorLedger(Ledger):
+    _actor = "operator"
+
+    def __init__(self, url: str | None) -> None:
+        super().__init__(url)
+        self._database = open_database(url)

@@ -1,0 +1,105 @@
+"""`reconcile`, and `policy list | drop`."""
+
+import sys
+import threading
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated
+from uuid import UUID
+
+import typer
+
+from holdkeeper.cli.options import Json, Url, command_group, duration, open_database
+from holdkeeper.cli.output import print_json, print_table, progress_bar, say
+from holdkeeper.model import Outcome, ReconcileReport
+from holdkeeper.policy import cover
+from holdkeeper.policy.reconcile import OUTCOMES, reconcile_all, summarise
+from holdkeeper.policy.reconcilers import prepare
+from holdkeeper.policy.runner import Runner
+from holdkeeper.policy.selection import Selection
+from holdkeeper.values import format_duration, to_timeout
+
+app = command_group("See and end the cover that daemons have recorded for their policies.")
+
+
+def reconcile(
+    reconciler: Annotated[str, typer.Option("--policy", metavar="RECONCILER", help="package.module:name or FILE.sql")],
+    older_than: Annotated[str, typer.Option(metavar="DURATION", help="Ask only about holds older than this.")],
+    prefix: Annotated[str | None, typer.Option(help="Only those whose reference starts with this.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only those that count against this budget.")] = None,
+    timeout: Annotated[str, typer.Option("--policy-timeout", metavar="DURATION", help="For one hold.")] = "5s",
+    apply: Annotated[bool, typer.Option("--apply", help="Apply the decisions.")] = False,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Ask a policy about open holds. A dry run without --apply. Exits 1 if the policy or the database failed."""
+    from holdkeeper.daemon.logs import send_logs_to
+
+    send_logs_to(sys.stderr)
+    selection = Selection(duration(older_than, "--older-than"), tenant, prefix)
+    seconds = to_timeout(duration(timeout, "--policy-timeout"), "--policy-timeout")
+    outcomes: list[Outcome] = []
+    amounts: dict[UUID, str | None] = {}
+    with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:
+        policy = prepare(reconciler, database, seconds)
+        task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
+
+        def hear(outcome: Outcome, detail: str | None) -> None:
+            outcomes.append(outcome)
+            amounts[outcome.hold.id] = detail if outcome.outcome == "settled" else None
+            bar.advance(task)
+
+        reconcile_all(database, runner, policy, selection, dry_run=not apply, stop=threading.Event(), listener=hear)
+    report = summarise(sorted(outcomes, key=lambda outcome: (outcome.hold.held_at, outcome.hold.id)), None)
+    if as_json:
+        print_json(asdict(report) | {"dry_run": not apply})
+    else:
+        _print_report(report, amounts, apply)
+    raise typer.Exit(1 if any(outcome.is_failure for outcome in outcomes) else 0)
+
+
+def _print_report(report: ReconcileReport, amounts: dict[UUID, str | None], is_applied: bool) -> None:
+    heading = "outcome" if is_applied else "would_be"
+    rows = [
+        asdict(each.hold)
+        | {"age": format_duration(each.hold.age_seconds), heading: each.outcome}
+        | {"why": each.reason or (amounts[each.hold.id] and f"cost {amounts[each.hold.id]}")}
+        for each in report.outcomes
+    ]
+    if rows:
+        print_table(rows, "id", "tenant", "reference", "amount", "age", heading, "why")
+        say()
+    counts = ", ".join(f"{getattr(report, name)} {name.replace('_', ' ')}" for name in OUTCOMES)
+    say(f"Examined {report.examined}: {counts}.")
+    if not is_applied:
+        say("This was a dry run, and nothing changed; add --apply to do it.", "bold")
+
+
+@app.command("list")
+def list_policies(url: Url = None, as_json: Json = False) -> None:
+    """The prefixes whose holds no sweeper expires."""
+    with open_database(url) as database:
+        found = cover.covers(database)
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [policy | {"prefix": policy["prefix"] or "(all)"} for policy in found]
+        print_table(rows, "prefix", "reconciler", "last_run_at", "open_holds", "lapsed_holds", "last_error")
+    else:
+        say("No prefix is covered; `holdkeeper run --policy PREFIX=RECONCILER` covers one.")
+
+
+@app.command()
+def drop(
+    prefix: str,
+    force: Annotated[bool, typer.Option("--force", help="Even though some of its holds have lapsed.")] = False,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """End a prefix's cover, so that its holds expire by their leases again."""
+    with open_database(url) as database:
+        cover.drop(database, prefix, force=force)
+    if as_json:
+        print_json({"dropped": prefix})
+    else:
+        say(f"Dropped {prefix!r}. A daemon that is restarted with its --policy will cover it again.")

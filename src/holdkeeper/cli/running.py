@@ -1,0 +1,139 @@
+"""The commands that set up and run things. They import the daemon late, so that the others start quickly."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from holdkeeper.cli.options import Json, Url, duration, open_database
+from holdkeeper.cli.output import print_json, say
+from holdkeeper.cli.signals import catch_stop_signals
+from holdkeeper.daemon import settings
+from holdkeeper.db.migrate import migrate as migrate_database
+from holdkeeper.errors import InvalidInput
+from holdkeeper.sweep import run_tick
+from holdkeeper.values import to_text, to_timeout
+
+TickSeconds = Annotated[
+    str | None,
+    typer.Option(metavar="SECONDS", help="Instead of CYBEROS_AI_EXPIRY_TICK_SECONDS. 30 by default; 5 to 300."),
+]
+Policies = Annotated[
+    list[str] | None,
+    typer.Option("--policy", metavar="PREFIX=RECONCILER", help="Who judges the holds with this prefix. Repeatable."),
+]
+OlderThan = Annotated[str, typer.Option(metavar="DURATION", help="Ask policies only about holds older than this.")]
+PolicyTimeout = Annotated[str, typer.Option(metavar="DURATION", help="How long a policy may take for one hold.")]
+Roles = list[str] | None
+
+
+def demo() -> None:
+    """Show the whole idea on a throwaway database."""
+    from holdkeeper.cli.demo import run_demo
+
+    run_demo()
+
+
+def dev(
+    folder: Annotated[Path, typer.Option(help="Where the database is kept.")] = Path(".holdkeeper"),
+    tick_seconds: TickSeconds = None,
+    policies: Policies = None,
+    older_than: OlderThan = "5m",
+    policy_timeout: PolicyTimeout = "5s",
+) -> None:
+    """Keep a private database in a folder, print its DATABASE_URL, and run the daemon on it."""
+    received = catch_stop_signals()
+    from holdkeeper.daemon.process import Daemon
+    from holdkeeper.local import LocalPostgres
+
+    chosen = _settings(tick_seconds, True, policies, older_than, policy_timeout)
+    with LocalPostgres(folder) as server:
+        with open_database(server.url) as database:
+            migrate_database(database)
+        print(f"export DATABASE_URL={server.url}", flush=True)
+        os.environ["DATABASE_URL"] = server.url  # for policies
+        Daemon(server.url, chosen, sys.stdout).run(received)
+
+
+def migrate(
+    grant_app: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role make ledger calls and read.")] = None,
+    grant_daemon: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role run the daemon and read.")] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Install or upgrade the schema. Safe to repeat, and from several nodes at once."""
+    with open_database(url) as database:
+        report = migrate_database(database, grant_app=grant_app or (), grant_daemon=grant_daemon or ())
+    if as_json:
+        return print_json(report)
+    what = "the ledger" if report.kind == "ledger" else "the sweeper and audit chain for a gateway's tables"
+    say(f"{'Installed' if report.changed else 'Up to date:'} {what}, schema version {report.version}.")
+    for kind, roles in (("an application", grant_app), ("a daemon", grant_daemon)):
+        for role in roles or ():
+            say(f"Granted {role} the rights of {kind}.")
+    return None
+
+
+def run(
+    tick_seconds: TickSeconds = None,
+    catch_up: Annotated[bool, typer.Option(help="Follow a full tick with another, to drain a spike.")] = True,
+    policies: Policies = None,
+    older_than: OlderThan = "5m",
+    policy_timeout: PolicyTimeout = "5s",
+    url: Url = None,
+) -> NoReturn:
+    """Run the daemon: expire lapsed holds, seal the chain, and ask policies."""
+    received = catch_stop_signals()
+    from holdkeeper.daemon.process import Daemon
+
+    Daemon(url, _settings(tick_seconds, catch_up, policies, older_than, policy_timeout), sys.stdout).run(received)
+    os._exit(0)  # a thread may still be stuck on the network
+
+
+def cost_hold_expiry(
+    tick_seconds: TickSeconds = None,
+    policies: Policies = None,
+    older_than: OlderThan = "5m",
+    policy_timeout: PolicyTimeout = "5s",
+    url: Url = None,
+) -> NoReturn:
+    """Expire lapsed holds: `holdkeeper run --no-catch-up`, under the name of the gateway's own sweeper."""
+    run(tick_seconds, False, policies, older_than, policy_timeout, url)
+
+
+def tick(url: Url = None, as_json: Json = False) -> None:
+    """Expire up to 500 lapsed holds, once. Unlike the daemon, this gives leases no grace after an outage."""
+    from holdkeeper.daemon.logs import send_logs_to
+
+    send_logs_to(sys.stderr)
+    with open_database(url) as database:
+        done = run_tick(database)
+    report = done.report
+    if as_json:
+        return print_json(report)
+    return say(
+        f"Tick {report.tick_id} expired {report.holds_succeeded} holds in {report.duration_ms} ms; "
+        f"{report.holds_failed} failed. The chain's head is {done.head}."
+    )
+
+
+def _settings(
+    tick_seconds: str | None, catch_up: bool, policies: list[str] | None, older_than: str, policy_timeout: str
+) -> settings.Settings:
+    reconcilers: dict[str, str] = {}
+    for policy in policies or ():
+        # At the last =, since a reference may well have one.
+        prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
+        if not equals or not reconciler or len(prefix) > 255:
+            raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
+        if reconcilers.setdefault(prefix, reconciler) != reconciler:
+            raise InvalidInput(f"The prefix {prefix!r} has two policies; give it one.")
+    return settings.Settings(
+        settings.tick_seconds(tick_seconds),
+        catch_up,
+        reconcilers,
+        duration(older_than, "--older-than"),
+        to_timeout(duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
+    )

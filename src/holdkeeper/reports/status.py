@@ -1,0 +1,130 @@
+"""Is it working? Answered from the database alone."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from holdkeeper.audit.chain import Lags, lags
+from holdkeeper.db.connection import Database
+from holdkeeper.policy.cover import covers
+from holdkeeper.sweep import backlog
+from holdkeeper.values import format_duration
+
+_GONE_SECONDS = 10  # a daemon reports every second
+_LONGEST_PENDING_SECONDS = 30 * 60
+_LONGEST_POLICY_IDLE_SECONDS = 10 * 60
+_LONGEST_STALL_SECONDS = 60
+_LONGEST_FAILING_RELAY_SECONDS = 5
+_OLD_HOLD_SECONDS = 60 * 60
+_REPEATED = 2
+
+
+@dataclass(slots=True)
+class Status:
+    healthy: bool
+    pending: int
+    oldest_pending_seconds: float | None
+    daemons: list[dict[str, Any]]
+    policies: list[dict[str, Any]]
+    audit: Lags
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def status(database: Database) -> Status:
+    has_ledger = database.kind() == "ledger"
+    daemons = database.rows(
+        """SELECT host, pid, started_at, seen_at, tick_seconds, last_tick_id, last_tick_at, consecutive_failures,
+                  last_error, extract(epoch FROM at - coalesce(last_tick_at, started_at))::float8 AS seconds_since_tick
+           FROM holdkeeper.daemon, holdkeeper.clock() at
+           WHERE seen_at > at - make_interval(secs => %s) ORDER BY started_at""",
+        [_GONE_SECONDS],
+    )
+    found = Status(True, *backlog(database), daemons, covers(database) if has_ledger else [], lags(database))
+    _judge_daemons(found)
+    _judge_expiry(found, database)
+    _judge_policies(found)
+    _judge_audit(found)
+    if has_ledger:
+        _judge_old_holds(found, database)
+    found.healthy = not found.problems
+    return found
+
+
+def _judge_daemons(found: Status) -> None:
+    troubles = []
+    for daemon in found.daemons:
+        name = f"The daemon on {daemon['host']} (pid {daemon['pid']})"
+        if daemon["consecutive_failures"]:
+            troubles.append(
+                f"{name} has failed {daemon['consecutive_failures']} ticks in a row: {daemon['last_error']}"
+            )
+        elif daemon["seconds_since_tick"] > daemon["tick_seconds"] + _LONGEST_STALL_SECONDS:
+            troubles.append(f"{name} has not ticked for {format_duration(daemon['seconds_since_tick'])}; restart it.")
+    if not found.daemons:
+        found.problems.append("No daemon is running, so no hold expires; start `holdkeeper run`.")
+    elif len(troubles) == len(found.daemons):
+        found.problems += [f"No daemon is ticking. {trouble}" for trouble in troubles]
+    else:
+        found.warnings += troubles
+    if len(found.daemons) > 1:
+        found.warnings.append(f"{len(found.daemons)} daemons are running. That is safe, but one is enough.")
+
+
+def _judge_expiry(found: Status, database: Database) -> None:
+    if (waited := found.oldest_pending_seconds or 0) > _LONGEST_PENDING_SECONDS:
+        found.problems.append(
+            f"Of {found.pending} pending holds, the oldest has waited {format_duration(waited)} to expire; "
+            "look for a stopped daemon or a long transaction."
+        )
+    for worst in database.rows(
+        """SELECT hold_id, failures, error, count(*) OVER () AS holds FROM holdkeeper.expiry_failure
+           ORDER BY failures DESC, hold_id LIMIT 1"""
+    ):
+        (found.problems if worst["failures"] >= _REPEATED else found.warnings).append(
+            f"Holds are failing to expire ({worst['holds']} in all); "
+            f"hold {worst['hold_id']} has failed {worst['failures']} times: {worst['error']}"
+        )
+
+
+def _judge_policies(found: Status) -> None:
+    for policy in found.policies:
+        name = f"The policy for the prefix {policy['prefix']!r}"
+        if policy["idle_seconds"] > _LONGEST_POLICY_IDLE_SECONDS:
+            found.problems.append(
+                f"{name} has not run for {format_duration(policy['idle_seconds'])}, and no sweeper expires its holds; "
+                "start a daemon with its --policy, or use `holdkeeper policy drop`."
+            )
+        if policy["failures"]:
+            (found.problems if policy["failures"] >= _REPEATED else found.warnings).append(
+                f"{name} is failing ({policy['failures']} times so far), so holds are kept: {policy['last_error']}"
+            )
+
+
+def _judge_audit(found: Status) -> None:
+    audit = found.audit
+    if found.daemons and audit.unsealed_seconds > _LONGEST_STALL_SECONDS:
+        found.problems.append(
+            f"A change has waited {format_duration(audit.unsealed_seconds)} to be sealed; see the daemon's log."
+        )
+    if audit.relay_stalled_seconds > (_LONGEST_FAILING_RELAY_SECONDS if audit.relay_error else _LONGEST_STALL_SECONDS):
+        found.problems.append(
+            f"The relay is stuck after seq {audit.relay_position}, {audit.relay_lag_records} records behind "
+            f"({audit.relay_error or 'no daemon is relaying'}); mend the writer, "
+            "or start a daemon with HOLDKEEPER_AUDIT_RELAY=off."
+        )
+
+
+def _judge_old_holds(found: Status, database: Database) -> None:
+    [old] = database.rows(
+        """SELECT count(*) FILTER (WHERE covered_by IS NOT NULL AND expires_at < at) AS kept,
+                  count(*) FILTER (WHERE covered_by IS NULL AND expires_at IS NULL) AS unwatched
+           FROM holdkeeper.holds
+           WHERE state = 'held' AND held_at < (SELECT holdkeeper.clock() - make_interval(secs => %s))""",
+        [_OLD_HOLD_SECONDS],
+    )
+    for count, which in (
+        (old["kept"], "are lapsed but kept by their policy"),
+        (old["unwatched"], "have no lease and no policy, so nothing will close them"),
+    ):
+        if count:
+            found.warnings.append(f"{count} holds over an hour old {which}; see `holdkeeper holds list`.")
