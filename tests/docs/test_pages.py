@@ -1,0 +1,67 @@
+"""The manual's examples run. `sh` blocks run whole; in `bash` blocks, which need more, each command must parse."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import psycopg
+import pytest
+from support import environment, holdkeeper
+from support.commands import BIN
+from support.pages import ROOT, code_blocks
+
+PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for path in ROOT.glob(pattern))
+RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in ("audit", "cli", "daemon", "ledger", "sql-api"))]
+
+
+def run_python(program, env, folder):
+    (folder / "test_page.py").write_text(program)
+    (folder / "conftest.py").write_text('pytest_plugins = ["holdkeeper.testing"]')
+    command = ["-m", "pytest", "test_page.py"] if "def test_" in program else ["test_page.py"]
+    subprocess.run([sys.executable, *command], env=env, cwd=folder, check=True)
+
+
+@pytest.mark.parametrize("page", RUN_HERE)
+def test_examples_run(page, url, tmp_path):
+    env = environment(url, {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
+    blocks = code_blocks(page)
+    assert blocks
+    python = [code for language, code in blocks if language == "python"]
+    for language, code in blocks:
+        if python and code is python[-1]:  # a page's Python blocks are one program
+            run_python("\n".join(python), env, tmp_path)
+        elif language == "sh":
+            subprocess.run(["bash", "-ec", code], env=env, cwd=tmp_path, check=True)
+        elif language == "sql":
+            with psycopg.connect(url, row_factory=psycopg.rows.dict_row) as connection:
+                for statement in code.split(";\n")[:-1]:
+                    cursor = connection.execute(statement)
+                    assert cursor.rowcount == 1
+                    assert not cursor.description or cursor.fetchone().get("status", "ok") == "ok"
+    holdkeeper(url, "check")
+
+
+def test_other_commands_parse():
+    lines = [
+        line
+        for page in PAGES
+        for language, code in code_blocks(page)
+        if language == "bash"
+        for line in re.findall(r"^(?:\S*/)?holdkeeper ([^|>&\n]*)", code.replace("\\\n", ""), re.MULTILINE)
+    ]
+    assert lines
+    for line in set(lines):
+        holdkeeper(None, *shlex.split(line, comments=True), "--help")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    path = ROOT / page
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
