@@ -1,0 +1,62 @@
+"""Prints its figures as Markdown tables."""
+
+import argparse
+from pathlib import Path
+
+from bench import scale, speed
+from bench.chart import chart
+
+
+def line(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells):
+    print()
+    line(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def judged(figure, is_met):
+    return figure if is_met else f"**{figure} (missed)**"
+
+
+def report_speed(options):
+    heading("Work", "Disk", "Ratio", "Target", "A second", "p50 / p99 ms", "Baseline a second", "Its p50 / p99 ms")
+    rows = []
+    for row in speed.measure(options.rounds, options.seconds):
+        rows.append(row)
+        figures = [
+            figure
+            for timing in (row.product, row.baseline)
+            for figure in (f"{timing.per_second:,.0f}", f"{timing.p50_ms:.2f} / {timing.p99_ms:.2f}")
+        ]
+        ratio = judged(f"{row.ratio:.2f}x", row.ratio >= (row.target or 0))
+        line(row.work, row.disk, ratio, f"{row.target:.2g}x" if row.target else "", *figures)
+    if options.chart:
+        options.chart.write_text(chart(rows))
+
+
+def report_scale(options):
+    heading("Closed holds", "Reserve", "Settle", "Tick", "Pairs a second while filling", "Longest wait for a seal")
+    for size, (rate, wait), calls in scale.history([options.size * 4, options.size * 40], options.rounds):
+        ratios = [full.p50_ms / empty.p50_ms for full, empty in calls.values()]
+        line(f"{size:,}", *(judged(f"{ratio:.2f}x", ratio <= 1.3) for ratio in ratios), f"{rate:,.0f}", f"{wait:.1f} s")
+
+    heading("Lapsed holds", "Draining", "Daemon's memory", "Records", "`audit verify`", "Its memory")
+    for size, drained, records, verified in scale.draining([options.size, options.size * 10]):
+        times, memory = zip(
+            *((f"{seconds:.1f} s", judged(f"{mb:.0f} MB", mb < 150)) for seconds, mb in (drained, verified)),
+            strict=True,
+        )
+        line(f"{size:,}", times[0], memory[0], f"{records:,}", times[1], memory[1])
+
+
+parser = argparse.ArgumentParser("make bench ARGS=")
+parser.add_argument("part", nargs="?", choices=["speed", "scale"], default="speed")
+parser.add_argument("--rounds", type=int, default=5, help="turns of each side; the median counts")
+parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
+parser.add_argument("--size", type=int, default=50_000, help="the smaller backlog to drain; all sizes follow from it")
+parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
+options = parser.parse_args()
+{"speed": report_speed, "scale": report_scale}[options.part](options)
