@@ -4,6 +4,7 @@ import sys
 import threading
 from contextlib import closing
 from dataclasses import asdict
+from decimal import Decimal
 from typing import Annotated
 from uuid import UUID
 
@@ -39,35 +40,37 @@ def reconcile(
     selection = Selection(duration(older_than, "--older-than"), tenant, prefix)
     seconds = to_timeout(duration(timeout, "--policy-timeout"), "--policy-timeout")
     outcomes: list[Outcome] = []
-    amounts: dict[UUID, str | None] = {}
+    costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:
         policy = prepare(reconciler, database, seconds)
         task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
 
         def hear(outcome: Outcome, detail: str | None) -> None:
             outcomes.append(outcome)
-            amounts[outcome.hold.id] = detail if outcome.outcome == "settled" else None
+            if outcome.outcome == "settled" and detail:
+                costs[outcome.hold.id] = Decimal(detail)
             bar.advance(task)
 
         reconcile_all(database, runner, policy, selection, dry_run=not apply, stop=threading.Event(), listener=hear)
     report = summarise(sorted(outcomes, key=lambda outcome: (outcome.hold.held_at, outcome.hold.id)), None)
     if as_json:
-        print_json(asdict(report) | {"dry_run": not apply})
+        with_costs = [asdict(each) | {"cost": costs.get(each.hold.id)} for each in report.outcomes]
+        print_json(asdict(report) | {"outcomes": with_costs, "dry_run": not apply})
     else:
-        _print_report(report, amounts, apply)
+        _print_report(report, costs, apply)
     raise typer.Exit(1 if any(outcome.is_failure for outcome in outcomes) else 0)
 
 
-def _print_report(report: ReconcileReport, amounts: dict[UUID, str | None], is_applied: bool) -> None:
+def _print_report(report: ReconcileReport, costs: dict[UUID, Decimal], is_applied: bool) -> None:
     heading = "outcome" if is_applied else "would_be"
     rows = [
         asdict(each.hold)
         | {"age": format_duration(each.hold.age_seconds), heading: each.outcome}
-        | {"why": each.reason or (amounts[each.hold.id] and f"cost {amounts[each.hold.id]}")}
+        | {"cost": costs.get(each.hold.id), "why": each.reason}
         for each in report.outcomes
     ]
     if rows:
-        print_table(rows, "id", "tenant", "reference", "amount", "age", heading, "why")
+        print_table(rows, "id", "tenant", "reference", "amount", "age", heading, "cost", "why")
         say()
     counts = ", ".join(f"{getattr(report, name)} {name.replace('_', ' ')}" for name in OUTCOMES)
     say(f"Examined {report.examined}: {counts}.")

@@ -32,11 +32,12 @@ class Policing:
         self._noted_at = 0.0
 
     def check(self) -> None:
-        """Refuse a policy that cannot be loaded. One that needs the database to load is tried again each pass."""
+        """Refuse a policy that cannot be loaded. One that needs the database to load is tried again later."""
         with suppress(Unavailable):
             self._runner.check(self._policy)
 
     def record_cover(self) -> None:
+        self.check()  # the database may have been away the first time
         cover.cover(self._state.database, self._prefix, self._policy.name)
 
     def close(self) -> None:
@@ -57,6 +58,8 @@ class Policing:
                     self._count_failure(str(error))
                     log.error("policy_pass_failed", prefix=self._prefix, **error_fields(error))
             else:
+                if stop.is_set():  # cut short
+                    return
                 log.info(
                     "policy_pass_complete",
                     prefix=self._prefix,

@@ -44,6 +44,6 @@ def drop(database: Database, prefix: str, *, force: bool) -> None:
         raise HoldkeeperError(f"No policy covers the prefix {prefix!r}; see `holdkeeper policy list`.")
     if row["status"] == "lapsed":
         raise Conflict(
-            f"{row['lapsed']} holds under {prefix!r} have lapsed, and the next tick would expire them even if their "
-            "work is still running; close them first, or add --force."
+            f"{row['lapsed']} holds under {prefix!r} have lapsed, and with no cover the next tick would expire them "
+            "even if their work is still running; close them first, or add --force."
         )

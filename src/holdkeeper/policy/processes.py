@@ -11,8 +11,12 @@ def kill_tree(leader_pid: int) -> None:
 
     # The group has the orphans; the tree has those that left the group.
     with suppress(psutil.Error):
-        for child in psutil.Process(leader_pid).children(recursive=True):
+        leader = psutil.Process(leader_pid)
+        own_children = leader.children()
+        for child in leader.children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
+        # The leader collects them. Left to a container's first process, they might stay as zombies for ever.
+        psutil.wait_procs(own_children, timeout=0.25)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader_pid, signal.SIGKILL)

@@ -38,12 +38,11 @@ def reconcile_page(
     listener: Listener = lambda outcome, detail: None,
 ) -> ReconcileReport:
     """`listener` hears of each outcome as it comes, with the amount settled or what went wrong."""
-    query = selection.query()
+    rows = database.rows(*selection.query(), needs="ledger")
     if policy:
         runner.check(policy)
-    rows = database.rows(*query, needs="ledger")
     holds = [hold_from_view(row) for row in rows[: selection.limit]]
-    page = _Page(database, policy, {row["hold_id"]: row["version"] for row in rows}, dry_run, listener)
+    page = _Page(database, policy, {row["hold_id"]: row["version"] for row in rows}, bool(dry_run), listener)
 
     locked: list[Answer] = []
     groups = runner.ask(policy, holds, stop) if policy else [[Answer(hold, "no_reconciler", None) for hold in holds]]
@@ -68,6 +67,7 @@ def reconcile_all(
     listener: Listener,
 ) -> None:
     """Page after page, so that holds that are kept never hide later ones."""
+    selection = selection.as_of_now(database)
     while not stop.is_set():
         report = reconcile_page(database, runner, policy, selection, dry_run=dry_run, stop=stop, listener=listener)
         if report.cursor is None:
@@ -149,12 +149,7 @@ class _Page:
         if self._outage:  # it has had its time once
             raise self._outage
         calls = [
-            {
-                "op": v.word,
-                "hold_id": v.hold.id.hex,
-                "amount": v.detail,
-                "seen_version": self._versions[v.hold.id],
-            }
+            {"op": v.word, "hold_id": v.hold.id.hex, "amount": v.detail, "seen_version": self._versions[v.hold.id]}
             for v in verdicts
         ]
         try:

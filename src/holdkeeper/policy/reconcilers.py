@@ -21,7 +21,14 @@ class Decider(Protocol):
     def decide(self, hold: Hold, /) -> Decision | Awaitable[Decision]: ...
 
 
-Reconciler: TypeAlias = Callable[[Hold], Decision | Awaitable[Decision]] | Decider | ModuleType | str | os.PathLike[str]
+Reconciler: TypeAlias = (
+    Callable[[Hold], Decision | Awaitable[Decision]]
+    | Decider
+    | ModuleType
+    | tuple[ModuleType, str]
+    | str
+    | os.PathLike[str]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,20 +42,24 @@ def prepare(reconciler: Reconciler, database: Database, timeout: float) -> Polic
     import cloudpickle  # not at the top: most hosts import holdkeeper only to reserve and settle
 
     loader: Callable[[], object]
-    if isinstance(reconciler, str | os.PathLike):
-        name = os.fspath(reconciler)
-        if name.lower().endswith(".sql"):
-            loader = partial(SqlPolicy, _read_sql(Path(name)), database.options, timeout)
-            name = Path(name).name
-        else:
+    match reconciler:
+        case str() | os.PathLike() if os.fspath(reconciler).lower().endswith(".sql"):
+            path = Path(reconciler)
+            name, loader = path.name, partial(SqlPolicy, _read_sql(path), database.options, timeout)
+        case str() | os.PathLike():
+            name = os.fspath(reconciler)
+            if "/" in name or name.partition(":")[0].endswith(".py"):
+                raise InvalidInput(f"The reconciler {name!r} must be 'package.module:name', or a path ending in .sql.")
             loader = partial(_import, name)
-    elif isinstance(reconciler, ModuleType):
-        # Its function is sent, not its name: a worker's __main__ is not the caller's.
-        name, loader = reconciler.__name__, partial(_same, getattr(reconciler, "decide", None))
-    else:
-        function = reconciler.func if isinstance(reconciler, partial) else reconciler
-        named = function if hasattr(function, "__qualname__") else type(function)
-        name, loader = f"{named.__module__}:{named.__qualname__}", partial(_same, reconciler)
+        # A module's function is sent, not its name: a worker's __main__ is not the caller's.
+        case ModuleType():
+            name, loader = reconciler.__name__, partial(_same, getattr(reconciler, "decide", None))
+        case (ModuleType() as module, str(attribute)):
+            name, loader = f"{module.__name__}:{attribute}", partial(_same, getattr(module, attribute, None))
+        case _:
+            function = reconciler.func if isinstance(reconciler, partial) else reconciler
+            named = function if hasattr(function, "__qualname__") else type(function)
+            name, loader = f"{named.__module__}:{named.__qualname__}", partial(_same, reconciler)
     try:
         return Policy(printable(name), cloudpickle.dumps(loader), timeout)
     except Exception as error:

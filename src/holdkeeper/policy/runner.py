@@ -36,8 +36,9 @@ class Answer:
     detail: str | None  # the amount to settle, or what went wrong
 
 
-def _surroundings() -> tuple[dict[str, str], Path, list[str]]:
-    return dict(os.environ), Path.cwd(), [os.fspath(entry) for entry in sys.path]
+def _surroundings() -> tuple[dict[str, str], tuple[int, int], list[str]]:
+    folder = Path().stat()  # unlike its name, this is still there after a deployment has removed it
+    return dict(os.environ), (folder.st_dev, folder.st_ino), [os.fspath(entry) for entry in sys.path]
 
 
 class _Worker:
@@ -76,10 +77,7 @@ class _Worker:
             if self._channel.poll(timeout):
                 word, detail = json.loads(self._channel.recv_bytes())
             else:
-                word, detail = (
-                    "callback_timeout",
-                    f"The policy gave no answer in {timeout:g} s, and was killed.",
-                )
+                word, detail = "callback_timeout", f"The policy gave no answer in {timeout:g} s, and was killed."
         except (EOFError, OSError, ValueError):
             word, detail = "ended", "The policy's process ended."
         except BaseException:

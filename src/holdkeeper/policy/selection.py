@@ -1,9 +1,11 @@
 """Which open holds to list or ask about, one page at a time, oldest first."""
 
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Self
 from uuid import UUID
 
+from holdkeeper.db.connection import Database
 from holdkeeper.db.results import HOLD_COLUMNS
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Duration, Hold
@@ -31,24 +33,28 @@ class Selection:
         if type(self.limit) is not int or not 1 <= self.limit <= _MOST_IN_PAGE:
             raise InvalidInput(f"limit must be a whole number from 1 to {_MOST_IN_PAGE}.")
         condition, params = self._condition()
-        columns = f"{HOLD_COLUMNS}, version"
-        return (
-            f"SELECT {columns} FROM holdkeeper.holds WHERE {condition} ORDER BY held_at, hold_id LIMIT %s",
-            [
-                *params,
-                self.limit + 1,
-            ],
-        )
+        matching = f"SELECT {HOLD_COLUMNS}, version FROM holdkeeper.holds WHERE {condition}"
+        return f"{matching} ORDER BY held_at, hold_id LIMIT %s", [*params, self.limit + 1]
+
+    def as_of_now(self, database: Database) -> Self:
+        """Leave out the holds that come of age later, or a slow policy's pass might never end."""
+        if isinstance(self.older_than, datetime):
+            return self
+        [row] = database.rows("SELECT holdkeeper.clock() AT TIME ZONE 'UTC' AS now", needs="ledger")
+        age = timedelta(seconds=self._seconds()) - timedelta.resolution  # a hold of just that age is included
+        return replace(self, older_than=row["now"].replace(tzinfo=UTC) - age)
 
     def count_query(self) -> tuple[str, list[object]]:
         condition, params = self._condition()
         return f"SELECT count(*) FROM holdkeeper.holds WHERE {condition}", params
 
+    def _seconds(self) -> float:
+        return min(to_seconds(self.older_than, "older_than"), _A_CENTURY)
+
     def _condition(self) -> tuple[str, list[object]]:
         tests: dict[str, list[object]] = {"state = 'held'": []}
         if not isinstance(self.older_than, datetime):
-            seconds = min(to_seconds(self.older_than, "older_than"), _A_CENTURY)
-            tests["held_at <= (SELECT holdkeeper.clock() - make_interval(secs => %s))"] = [seconds]
+            tests["held_at <= (SELECT holdkeeper.clock() - make_interval(secs => %s))"] = [self._seconds()]
         elif self.older_than.utcoffset() is None:
             raise InvalidInput("older_than must be a duration, or a datetime with a time zone.")
         else:

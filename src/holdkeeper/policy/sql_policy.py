@@ -2,55 +2,84 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from uuid import UUID
 
+import psycopg
 from psycopg.conninfo import make_conninfo
 
 from holdkeeper.db.connection import Connection, Database
-from holdkeeper.errors import InvalidInput
-from holdkeeper.model import Hold, Keep, Release, Settle
+from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
+from holdkeeper.model import Decision, Hold, Keep, Release, Settle
 
-# In order: a string or a comment; what the driver reads; any other percent sign.
-_PERCENT_SIGNS = re.compile(r"""('[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/)|(%%|%\(\w+\)s)|%""", re.DOTALL)
+_PERCENT_SIGNS = re.compile(
+    r"""(?P<quoted> \bE'(?:\\.|''|[^'\\])*' | '[^']*' | "[^"]*" | (?P<tag>\$\w*\$).*?(?P=tag) )
+        | --[^\n]* | /\*.*?\*/ | (?P<parameter> %\(\w+\)s ) | %%?""",
+    re.DOTALL | re.IGNORECASE | re.VERBOSE,
+)
 
 
-def _for_driver(query: str) -> str:
+def _for_driver(found: re.Match[str]) -> str:
     """Let the file be plain SQL, with `LIKE 'job:%'` as it is anywhere else."""
-    return _PERCENT_SIGNS.sub(lambda found: found[2] or re.sub("%%?", "%%", found[0]), query)
+    # It would match no job, and a policy may well release the holds that have none.
+    if mistake := re.search(r"%\((reference|tenant|hold_id)\)s", found["quoted"] or ""):
+        raise InvalidInput(f"{mistake[0]} is inside quotes, where it would not be bound")
+    return found["parameter"] or re.sub("%%?", "%%", found[0])
+
+
+@dataclass(frozen=True, slots=True)
+class UnusableRows:
+    problem: str
 
 
 class SqlPolicy:
     def __init__(self, query: str, options: Mapping[str, str], timeout: float) -> None:
-        self._query = _for_driver(query)
+        self._query = _PERCENT_SIGNS.sub(_for_driver, query)
         self._timeout = timeout
         self._database = Database(make_conninfo("", **options), timeout=timeout + 5, retry=False)
-        nobody = UUID(int=0)
-        self._database.run(lambda connection: self._fetch(connection, None, None, nobody, most_rows=0))
+        try:
+            self._rows(None, None, UUID(int=0), most_rows=0)
+        except InvalidInput:
+            raise
+        except HoldkeeperError as error:  # such as a refused login, which says nothing about the query
+            raise Unavailable(str(error)) from None
 
-    def decide(self, hold: Hold) -> object:
-        rows = self._database.run(
-            lambda connection: self._fetch(connection, hold.reference, hold.tenant, hold.id, most_rows=2)
-        )
-        match rows:
+    def decide(self, hold: Hold) -> Decision | UnusableRows:
+        match self._rows(hold.reference, hold.tenant, hold.id, most_rows=2):
             case [] | [("keep", _)]:
                 return Keep()
             case [("release", _)]:
                 return Release()
             case [("settle", amount)]:
                 return Settle(amount)
-        return rows
+            case [(other, _)]:
+                return UnusableRows(f"The query's decision is {reprlib.repr(other)}, not keep, release or settle.")
+        return UnusableRows("The query returned more than one row.")
 
-    def _fetch(
-        self, connection: Connection, reference: str | None, tenant: str | None, hold_id: UUID, most_rows: int
-    ) -> list[tuple[Any, ...]]:
+    def _rows(self, reference: str | None, tenant: str | None, hold_id: UUID, most_rows: int) -> list[tuple[Any, ...]]:
+        fetch = partial(self._fetch, {"reference": reference, "tenant": tenant, "hold_id": str(hold_id)}, most_rows)
+        if most_rows:
+            with suppress(Unavailable):  # the server may have dropped the connection since the last pass
+                return self._database.run(fetch, needs="nothing")
+        return self._database.run(fetch, needs="nothing")
+
+    def _fetch(self, values: Mapping[str, str | None], most_rows: int, connection: Connection) -> list[tuple[Any, ...]]:
         # A cursor takes one query and nothing else, and declaring it checks the query without running it.
         with connection.transaction(force_rollback=True), connection.cursor("policy") as cursor:
             # Just past the worker's own limit, so that the query does not outlive the worker.
             limit_ms = math.ceil(self._timeout * 1000) + 200
             connection.execute(f"SET TRANSACTION READ ONLY; SET LOCAL statement_timeout = {limit_ms}")
-            cursor.execute(self._query, {"reference": reference, "tenant": tenant, "hold_id": str(hold_id)})
-            if len(cursor.description or ()) != 2:
-                raise InvalidInput("the query must return two columns, decision and amount")
-            return cursor.fetchmany(most_rows) if most_rows else []
+            try:
+                cursor.execute(self._query, values)
+                if len(cursor.description or ()) != 2:
+                    raise InvalidInput("the query must return two columns, decision and amount")
+                return cursor.fetchmany(most_rows) if most_rows else []
+            except psycopg.OperationalError:
+                raise
+            except psycopg.Error as error:  # the query's own fault; above all, a write is no sign of a failover
+                raise InvalidInput(error.diag.message_primary or str(error)) from None

@@ -18,7 +18,10 @@ from typing import NoReturn
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Hold, Keep, Release, Settle
 from holdkeeper.policy.processes import kill_tree
-from holdkeeper.values import to_amount
+from holdkeeper.policy.sql_policy import UnusableRows
+from holdkeeper.values import to_amount, without_passwords
+
+_MOST_TRACEBACK_CHARACTERS = 8000
 
 
 def main(channel_fd: int, caller_pid: int) -> None:
@@ -27,6 +30,8 @@ def main(channel_fd: int, caller_pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if worker_pid := os.fork():
         _guard(channel, worker_pid, caller_pid)
+    # A copy that the policy forks must not answer too: the spare answer would be taken for the next hold's.
+    os.register_at_fork(after_in_child=channel.close)
     with suppress(EOFError, OSError):
         _serve(channel)
     os._exit(0)
@@ -49,7 +54,7 @@ def _guard(channel: Connection, worker_pid: int, caller_pid: int) -> NoReturn:
 
 
 def _reply(channel: Connection, word: str, detail: str | None) -> None:
-    channel.send_bytes(json.dumps([word, detail and detail[-8000:]]).encode())
+    channel.send_bytes(json.dumps([word, detail]).encode())
 
 
 def _serve(channel: Connection) -> None:
@@ -89,7 +94,7 @@ def _ask(decide: Callable[[Hold], object], hold: Hold, loop: asyncio.Runner) -> 
         if inspect.isawaitable(decision):
             decision = loop.run(_awaited(decision))
     except BaseException:
-        return "callback_exit", traceback.format_exc()
+        return "callback_exit", without_passwords(traceback.format_exc())[-_MOST_TRACEBACK_CHARACTERS:]
     match decision:
         case Keep():
             return "keep", None
@@ -100,10 +105,9 @@ def _ask(decide: Callable[[Hold], object], hold: Hold, loop: asyncio.Runner) -> 
                 return "settle", str(to_amount(amount, "The amount to settle"))
             except InvalidInput as error:
                 return "callback_invalid", str(error)
-    return (
-        "callback_invalid",
-        f"The policy returned {reprlib.repr(decision)}, not Keep(), Release() or Settle(amount).",
-    )
+        case UnusableRows(problem):
+            return "callback_invalid", problem
+    return "callback_invalid", f"The policy returned {reprlib.repr(decision)}, not Keep(), Release() or Settle(amount)."
 
 
 async def _awaited(decision: Awaitable[object]) -> object:
