@@ -114,7 +114,7 @@ BEGIN
             status := 'conflict';
             RETURN;
         END IF;
-        kind := 'hold_refunded';
+        kind := CASE WHEN coalesce(call.amount, holdkeeper.net_cost(hold)) > 0 THEN 'hold_refunded' END;
         hold.given_back := hold.given_back + coalesce(call.amount, holdkeeper.net_cost(hold));
 
     WHEN 'reserve' THEN

@@ -27,8 +27,13 @@ BEGIN
         WHERE day.tenant_id = budget.tenant_id AND day.period >= budget.first_day AND day.period < budget.end_day);
 END $$;
 
+-- Where the clocks go back to midnight, PostgreSQL takes the later one; the end of the day before is the first.
 CREATE OR REPLACE FUNCTION holdkeeper.day_start(budget holdkeeper.budget, day date) RETURNS timestamptz
-LANGUAGE sql STABLE AS $$ SELECT CASE WHEN isfinite(day) THEN day::timestamp AT TIME ZONE budget.timezone END $$;
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN isfinite(day) THEN least(
+        day::timestamp AT TIME ZONE budget.timezone,
+        (day - interval '1 s') AT TIME ZONE budget.timezone + interval '1 s') END
+$$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.balance_json(budget holdkeeper.budget) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$

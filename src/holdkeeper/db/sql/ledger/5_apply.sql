@@ -11,19 +11,24 @@ BEGIN
         FROM holdkeeper.receipt WHERE (reference, tenant_id, op) = (call.reference, tenant, call.op));
 END $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.save_changes(
-    budgets holdkeeper.budget[], charged numeric[], changes holdkeeper.change[], at timestamptz
-) RETURNS void LANGUAGE plpgsql AS $$
+-- Writes each table once. `charged` is what the batch charged to each of `budgets`.
+CREATE OR REPLACE FUNCTION holdkeeper.save(
+    changes holdkeeper.change[], budgets holdkeeper.budget[], charged numeric[],
+    stored_holds @host@.cost_ledger_hold[], new_holds @host@.cost_ledger_hold[], at timestamptz
+) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO holdkeeper.audit_pending
-        (at, kind, actor, role, policy, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at)
-    SELECT at, kind, actor, session_user, policy, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at
-    FROM unnest(changes);
+    IF changes <> '{}' THEN
+        INSERT INTO holdkeeper.audit_pending
+            (at, kind, actor, role, policy, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at)
+        SELECT at, kind, actor, session_user, policy, tenant_id, also, hold_id, state, amount, held_change, charge,
+               expires_at
+        FROM unnest(changes);
 
-    -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
-    UPDATE holdkeeper.budget SET
-        cap = new.cap, held = new.held, spent = new.spent, first_day = new.first_day, end_day = new.end_day
-    FROM unnest(budgets) new WHERE budget.tenant_id = new.tenant_id;
+        -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
+        UPDATE holdkeeper.budget SET
+            cap = new.cap, held = new.held, spent = new.spent, first_day = new.first_day, end_day = new.end_day
+        FROM unnest(budgets) new WHERE budget.tenant_id = new.tenant_id;
+    END IF;
 
     IF charged <> '{}' THEN
         INSERT INTO holdkeeper.charge
@@ -34,6 +39,19 @@ BEGIN
         FROM generate_subscripts(charged, 1) slot WHERE charged[slot] <> 0
         ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = day.spent_usd + excluded.spent_usd;
     END IF;
+
+    IF stored_holds <> '{}' THEN
+        UPDATE @host@.cost_ledger_hold hold SET
+            estimated_usd = new.estimated_usd, actual_usd = new.actual_usd, state = new.state,
+            expires_at = new.expires_at, reconciled_at = new.reconciled_at, refunded_at = new.refunded_at,
+            refund_reason = new.refund_reason, charged = new.charged, given_back = new.given_back,
+            settled_at = new.settled_at, version = new.version
+        FROM unnest(stored_holds) new WHERE hold.id = new.id AND hold.version <> new.version;
+    END IF;
+    IF new_holds <> '{}' THEN
+        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(new_holds);
+    END IF;
+    RETURN true;
 END $$;
 
 -- Returns one row for each call, in order. See the locks' file for `patience_ms`, `stuck` and the status `busy`.
@@ -57,7 +75,6 @@ DECLARE
     hold_ids uuid[] := '{}';
     stored_count integer;
     new_references text[] := '{}';
-    stored_changed boolean := false;
     changes holdkeeper.change[] := '{}';
     -- The call in hand:
     call holdkeeper.call;
@@ -77,6 +94,7 @@ DECLARE
     charge numeric;
     ignored boolean := holdkeeper.commit_durably();
 BEGIN
+    -- 1. Read the calls, and note the rows that they need.
     FOR call IN SELECT * FROM json_populate_recordset(NULL::holdkeeper.call, batch) LOOP
         n := n + 1;
         problems[n] := holdkeeper.call_problem(call);
@@ -95,6 +113,7 @@ BEGIN
         calls[n] := call;
     END LOOP;
 
+    -- 2. Lock the budgets, then the holds, and only then read the clock.
     IF tenants <> '{}' THEN
         tenants := holdkeeper.reach(tenants);
     END IF;
@@ -129,6 +148,7 @@ BEGIN
         budget_names[i] := (budgets[i]).tenant_id;
     END LOOP;
 
+    -- 3. Answer each call from the rows in memory. A refusal skips to the next call before anything has changed.
     <<each_call>> FOR n IN 1 .. cardinality(calls) LOOP
         call := calls[n];
         IF problems[n] IS NOT NULL THEN
@@ -251,9 +271,9 @@ BEGIN
         -- Apply it.
         IF slot IS NOT NULL THEN
             holds[slot] := after;
-            stored_changed := stored_changed OR slot <= stored_count;
         ELSIF call.op = 'reserve' THEN
             holds := array_append(holds, after);
+            hold_ids := array_append(hold_ids, after.id);
             new_references := array_append(new_references, ARRAY[call.tenant, call.reference]::text);
         END IF;
         IF kind IS NOT NULL THEN
@@ -280,18 +300,6 @@ BEGIN
             status, after, at, NULL, CASE WHEN after.id IS NULL THEN holdkeeper.balance_json(budgets[slots[1]]) END);
     END LOOP;
 
-    IF changes <> '{}' THEN
-        PERFORM holdkeeper.save_changes(budgets, charged, changes, at);
-    END IF;
-    IF stored_changed THEN
-        UPDATE @host@.cost_ledger_hold hold SET
-            estimated_usd = new.estimated_usd, actual_usd = new.actual_usd, state = new.state,
-            expires_at = new.expires_at, reconciled_at = new.reconciled_at, refunded_at = new.refunded_at,
-            refund_reason = new.refund_reason, charged = new.charged, given_back = new.given_back,
-            settled_at = new.settled_at, version = new.version
-        FROM unnest(holds[:stored_count]) new WHERE hold.id = new.id AND hold.version <> new.version;
-    END IF;
-    IF new_references <> '{}' THEN
-        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(holds[stored_count + 1:]);
-    END IF;
+    -- 4. Write.
+    ignored := holdkeeper.save(changes, budgets, charged, holds[:stored_count], holds[stored_count + 1:], at);
 END $$;
