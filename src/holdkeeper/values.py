@@ -9,9 +9,10 @@ import math
 import os
 import re
 import time
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, is_dataclass
 from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal, InvalidOperation
+from decimal import ROUND_DOWN, Context, Decimal, InvalidOperation
 from reprlib import repr as brief
 from uuid import UUID
 
@@ -21,6 +22,8 @@ UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 # The least number that rounds to 10^15 at 12 places.
 _TOO_LARGE = Decimal("999999999999999.9999999999995")
+# Cutting after the 13th place cannot change how the database rounds to 12.
+_LAST_PLACE = Decimal("1e-13")
 
 
 def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> Decimal:
@@ -36,7 +39,9 @@ def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> D
         raise InvalidInput(f"{name} must be below 10^15.")
     if amount < 0 and not signed:
         raise InvalidInput(f"{name} must not be negative, and {amount} is.")
-    return amount
+    if -13 <= int(amount.as_tuple().exponent) <= 15:
+        return amount
+    return amount.quantize(_LAST_PLACE, ROUND_DOWN, Context(28, traps=[]))  # PostgreSQL cannot read 1e-20000
 
 
 def to_text(value: object, name: str) -> str:
@@ -58,7 +63,7 @@ def to_optional_text(value: object, name: str) -> str | None:
 def to_tenants(value: object, name: str = "also") -> list[str]:
     if isinstance(value, str):
         return [to_text(value, name)]
-    if not isinstance(value, list | tuple | set | frozenset):
+    if not isinstance(value, Collection):
         raise InvalidInput(f"{name} must be a list of tenant names, not {brief(value)}.")
     return [to_text(tenant, f"a tenant in {name}") for tenant in value]
 
@@ -68,7 +73,10 @@ def to_seconds(value: object, name: str) -> float:
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         raise InvalidInput(f"{name} must be seconds or a timedelta, not {brief(value)}.")
-    seconds = float(Decimal(value))
+    try:
+        seconds = float(value)
+    except (OverflowError, ValueError):
+        seconds = math.inf
     if not 0 <= seconds < math.inf:
         raise InvalidInput(f"{name} must be a finite duration that is not negative.")
     return seconds
@@ -93,14 +101,15 @@ def to_hold_id(value: object) -> UUID:
 def to_metadata(value: object) -> object:
     """Return a copy, so that the caller's later edits cannot reach a call that is still queued."""
     try:
-        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        text = json.dumps(dict(value) if isinstance(value, Mapping) else value, allow_nan=False, ensure_ascii=False)
+        copy = json.loads(to_text(text, "metadata"))
     except RecursionError:
         raise InvalidInput("metadata must be at most 32 levels deep.") from None
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"metadata must be a JSON object: {error}.") from None
     if "\\u0000" in text.replace("\\\\", ""):
         raise InvalidInput("metadata must not contain a NUL character.")
-    return json.loads(to_text(text, "metadata"))
+    return copy
 
 
 def new_id() -> str:
