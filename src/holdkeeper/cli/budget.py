@@ -21,6 +21,7 @@ from holdkeeper.cli.options import (
 )
 from holdkeeper.cli.output import print_json, print_table, say
 from holdkeeper.client.calls import Unchanged
+from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Balance, Period
 from holdkeeper.reports import budgets
 from holdkeeper.values import format_amount, printable
@@ -110,6 +111,8 @@ def spend(
     as_json: Json = False,
 ) -> None:
     """What each tenant was charged, by its own calendar. Each charge counts once."""
+    if as_csv and as_json:
+        raise InvalidInput("--csv and --json exclude each other; give one of them.")
     days = day(first, "--from"), day(last, "--to")
     with open_database(url) as database:
         found = budgets.spend(database, *days)

@@ -3,6 +3,8 @@
 from datetime import date
 from typing import Any, TypeAlias
 
+from psycopg.rows import dict_row
+
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import raise_refusal
 from holdkeeper.errors import InvalidInput
@@ -14,6 +16,11 @@ BudgetReport: TypeAlias = dict[str, Any]
 
 _LARGEST_HOLDS = 10
 _SPEND_SECONDS = 3600
+
+_SPEND = """
+    SELECT tenant_id AS tenant, trim_scale(sum(amount)) AS spent, count(*) AS charges FROM holdkeeper.charge
+    WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C"
+"""
 
 
 def list_budgets(database: Database) -> list[BudgetReport]:
@@ -39,10 +46,6 @@ def spend(database: Database, first_day: date, last_day: date) -> list[dict[str,
     """Each charge once, under its own tenant, by that tenant's local days. Both days are included."""
     if first_day > last_day:
         raise InvalidInput("The first day is after the last; swap --from and --to.")
-    return database.rows(
-        """SELECT tenant_id AS tenant, trim_scale(sum(amount)) AS spent, count(*) AS charges FROM holdkeeper.charge
-           WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C" """,
-        [first_day, last_day],
-        needs="ledger",
-        timeout=_SPEND_SECONDS,
-    )
+    # One attempt: `rows` would wait out an outage for as long as the query may take.
+    with database.connection(_SPEND_SECONDS, "ledger") as connection:
+        return connection.cursor(row_factory=dict_row).execute(_SPEND, [first_day, last_day]).fetchall()

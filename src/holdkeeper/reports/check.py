@@ -83,10 +83,15 @@ def check(database: Database, watch: Callable[[Iterable[Record], Head], Iterable
     budgets = 0
     if database.kind() == "ledger":
         budgets = database.rows("SELECT count(*) FROM holdkeeper.budget")[0]["count"]
-        # Sums over a broken chain would prove nothing.
-        for row in database.rows(_MISMATCHES, timeout=_MOST_SECONDS) if chain.ok else []:
-            problems.append(
-                f"Budget {row['name']!r} has {row['figure']} {format_amount(row['own'])}, "
-                f"but its {row['source']} add up to {format_amount(row['derived'])}."
-            )
+        if chain.ok:  # sums over a broken chain would prove nothing
+            problems = _mismatches(database)
     return Check(not problems, problems, chain, budgets)
+
+
+def _mismatches(database: Database) -> list[str]:
+    # One attempt: `rows` would wait out an outage for as long as the query may take.
+    with database.connection(_MOST_SECONDS) as connection:
+        return [
+            f"Budget {name!r} has {figure} {format_amount(own)}, but its {source} add up to {format_amount(derived)}."
+            for name, figure, source, own, derived in connection.execute(_MISMATCHES)
+        ]

@@ -40,15 +40,16 @@ def list_holds(
 
 
 def search_holds(database: Database, id_or_reference: str, tenant: str | None = None) -> list[HoldReport]:
-    """Several tenants may use one reference."""
+    """The hold with this id, or else those with this reference, which several tenants may use."""
     hold_id = None
     with suppress(InvalidInput):
         hold_id = to_hold_id(id_or_reference)
-    return _reports(
+    found = _reports(
         database,
         "(hold_id = %s OR reference = %s) AND coalesce(tenant = %s, true) ORDER BY held_at DESC LIMIT 100",
         [hold_id, to_text(id_or_reference, "a reference"), tenant and to_text(tenant, "tenant")],
     )
+    return [hold for hold in found if hold["id"] == hold_id] or found
 
 
 def history(database: Database, hold_id: UUID) -> list[dict[str, Any]]:
