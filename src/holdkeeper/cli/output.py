@@ -1,22 +1,24 @@
 """Printing. Users' text is never markup, and never reaches a terminal unescaped."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from holdkeeper.values import format_amount, format_time, json_default, printable
 
-T = TypeVar("T")
+_GAP = "  "
+_NARROWEST_WRAP = 16
 
 
 def print_json(value: object) -> None:
@@ -43,24 +45,39 @@ def cell(value: object) -> str:
 
 
 def print_table(rows: Iterable[Mapping[str, Any]], *columns: str) -> None:
-    """The headings are the keys' names."""
+    """The headings are the keys' names. A terminal that is too narrow gets each row as a list of fields instead.
+
+    Only the last column wraps, between words: an id or an amount that is broken over two lines cannot be copied.
+    """
     rows = list(rows)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for key in columns:
-        is_number = any(isinstance(row.get(key), Decimal | int) for row in rows)
-        # An id or an amount that is broken over two lines cannot be copied.
-        is_whole = is_number or key == "id"
-        table.add_column(
-            key.replace("_", " "), justify="right" if is_number else "left", overflow="fold", no_wrap=is_whole
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell(row.get(key)))) for key in columns))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    lines = [[key.replace("_", " ") for key in columns]]
+    lines += [[printable(cell(row.get(key))) for key in columns] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    indent = sum(width + len(_GAP) for width in widths[:-1])
+    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else widths[-1]
+    if rows and room < min(widths[-1], _NARROWEST_WRAP):
+        for index, row in enumerate(rows):
+            if index:
+                print()
+            print_fields(row, *columns)
+        return
+    widths[-1] = min(widths[-1], max(room, _NARROWEST_WRAP))
+    lines.insert(1, ["-" * width for width in widths])
+    are_numbers = [any(isinstance(row.get(key), Decimal | int) for row in rows) for key in columns]
+    for line in lines:
+        *first, last = map(_padded, line, widths, are_numbers)
+        parts = textwrap.wrap(last, widths[-1], break_long_words=False) if len(last) > widths[-1] else [last]
+        print(_GAP.join([*first, ("\n" + " " * indent).join(parts)]).rstrip())
+
+
+def _padded(text: str, width: int, is_number: bool) -> str:
+    padding = " " * (width - cell_len(text))
+    return padding + text if is_number else text + padding
 
 
 def print_fields(fields: Mapping[str, Any], *keys: str) -> None:
     for key in keys:
-        say(f"{key.replace('_', ' '):{max(map(len, keys))}}  {cell(fields[key])}")
+        print(f"{key.replace('_', ' '):{max(map(len, keys))}}{_GAP}{printable(cell(fields.get(key)))}")
 
 
 @contextmanager
