@@ -8,6 +8,7 @@ no other. Every call is safe to send again, so an unknown outcome is simply retr
 import asyncio
 import copy
 import json
+import logging
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,10 +17,14 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
+from psycopg.rows import tuple_row
+
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import MESSAGE, STATUS, Result
 from holdkeeper.db.threads import Patrol, start_thread
 from holdkeeper.errors import HoldkeeperError, Unavailable
+
+_log = logging.getLogger("holdkeeper")
 
 MOST_QUEUED = 10_000  # on each lane
 _MOST_IN_BATCH = 256
@@ -28,6 +33,7 @@ _WAITING_LANES = 4
 _BUSY_PATIENCE_MS = 50
 _STUCK_PATIENCE_MS = 250
 _POLL_SECONDS = 0.02
+_GIVE_WAY_SECONDS = 1  # how long a stuck budget goes without a lane when they are scarce
 _RENEWAL_SECONDS = 2
 _IDLE_SECONDS = 5
 
@@ -49,6 +55,7 @@ class Ticket:
         "on_done",
         "result",
         "trouble",
+        "unconfirmed",
     )
 
     def __init__(
@@ -62,8 +69,9 @@ class Ticket:
         self.on_done = on_done
         self.deadline = 0.0
         self.is_done = False
-        self.is_unwanted = False  # drop it, unless it may have been applied already
+        self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
+        self.unconfirmed = 0  # attempts that were sent and not answered
         self.result: Result = ()
         self.error: Exception | None = None
         self._latch = threading.Lock()
@@ -76,6 +84,10 @@ class Ticket:
         if self.error:
             raise self.error
         return self.result
+
+    def join(self, timeout: float) -> None:
+        if self._latch.acquire(timeout=timeout):
+            self._latch.release()
 
 
 class _Lane:
@@ -104,6 +116,7 @@ class Batcher:
         self._waiting = [_Lane(self._lock, attempt_seconds, _BUSY_PATIENCE_MS) for _ in range(_WAITING_LANES)]
         # For calls whose hold is locked, or for which no waiting lane is free.
         self._polling = _Lane(self._lock, attempt_seconds, pause=_POLL_SECONDS)
+        self._gave_way_at: dict[str, float] = {}  # by stuck budget
 
     def submit(self, ticket: Ticket, *, is_renewal: bool = False) -> Ticket:
         ticket.deadline = time.monotonic() + (_RENEWAL_SECONDS if is_renewal else self._database.timeout)
@@ -114,11 +127,13 @@ class Batcher:
             self._turn_away([ticket])
         return ticket
 
-    def close(self) -> None:
+    def drain(self) -> None:
         """Let the calls in flight finish."""
         for ticket in list(self._open.members):
-            with suppress(Exception):
-                ticket.wait()
+            ticket.join(max(ticket.deadline - time.monotonic(), 0) + 1)
+
+    def close(self) -> None:
+        """End each lane's thread as soon as it is idle. A straggler is still served."""
         with self._lock:
             self._is_closed = True
             for lane in (self._main, self._renewals, self._polling, *self._waiting):
@@ -127,12 +142,12 @@ class Batcher:
     def _queue(self, lane: _Lane, ticket: Ticket) -> bool:
         if len(lane.tickets) >= MOST_QUEUED:
             return False
-        lane.tickets.append(ticket)
         if not lane.has_thread:
             start_thread("lane", lambda: self._serve(lane))
             lane.has_thread = True
-        elif len(lane.tickets) == 1:
+        elif not lane.tickets:
             lane.has_tickets.notify()
+        lane.tickets.append(ticket)
         return True
 
     def _serve(self, lane: _Lane) -> None:
@@ -145,23 +160,27 @@ class Batcher:
                     if not lane.has_thread:
                         return
                 taken = [lane.tickets.popleft() for _ in range(min(len(lane.tickets), _MOST_IN_BATCH))]
-            unwanted = [ticket for ticket in taken if ticket.is_unwanted and not ticket.trouble]
-            self._fail(unwanted, HoldkeeperError("The call was withdrawn."))
-            if batch := [ticket for ticket in taken if not ticket.is_done]:
-                self._send(lane, batch)
-                if pause := max(lane.pause, retry_pause(lane.failures)):
-                    time.sleep(pause)
+            try:
+                self._fail([t for t in taken if t.is_unwanted], HoldkeeperError("The call was withdrawn."))
+                if batch := [ticket for ticket in taken if not ticket.is_done]:
+                    self._send(lane, batch)
+                    if pause := max(lane.pause, retry_pause(lane.failures)):
+                        time.sleep(pause)
+            except Exception:  # its callers meet their deadlines, and later ones still need the lane
+                _log.exception("A batch of calls met an error.")
 
     def _send(self, lane: _Lane, batch: list[Ticket]) -> None:
         waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
+        link = None
         try:
             calls = _encode([ticket.call for ticket in batch])
-            with self._database.connection(lane.attempt_seconds, "ledger") as connection:
-                results = connection.execute(_APPLY, (calls, *waiting), binary=True).fetchall()
+            with self._database.link(lane.attempt_seconds, "ledger") as link:
+                results = link.fetch(_APPLY, (calls, *waiting), tuple_row)
         except Unavailable as error:
             lane.failures += 1
             for ticket in batch:
                 ticket.trouble = str(error)
+                ticket.unconfirmed += link is not None
             with self._lock:
                 lane.tickets.extendleft(reversed(batch))
             return
@@ -183,19 +202,36 @@ class Batcher:
                 ticket.result = result
                 answered.append(ticket)
         _announce(answered)
-        lane.is_stuck = lane.budget is not None and any(budget == lane.budget for _, budget in busy)
-        if busy:
-            with self._lock:
-                refused = [ticket for ticket, budget in busy if not self._queue(self._lane_for(budget), ticket)]
-            self._turn_away(refused)
+        if not busy:
+            lane.is_stuck = False
+            return
+        with self._lock:
+            was_stuck = lane.is_stuck
+            lane.is_stuck = lane.budget is not None and any(budget == lane.budget for _, budget in busy)
+            if was_stuck and lane.is_stuck and all(other.budget for other in self._waiting):
+                self._give_way(lane)
+            refused = [ticket for ticket, budget in busy if not self._queue(self._lane_for(budget), ticket)]
+        self._turn_away(refused)
+
+    def _give_way(self, lane: _Lane) -> None:
+        """Polling sees a long transaction end, but only a lane that waits gets a turn on a budget that is busy."""
+        assert lane.budget is not None
+        now = time.monotonic()
+        self._gave_way_at = {name: at for name, at in self._gave_way_at.items() if now < at + _IDLE_SECONDS}
+        self._gave_way_at[lane.budget] = now
+        lane.budget, lane.is_stuck = None, False
 
     def _lane_for(self, budget: str | None) -> _Lane:
-        if budget is not None:
-            for wanted in (budget, None):
-                for lane in self._waiting:
-                    if lane.budget == wanted:
-                        lane.budget = budget
-                        return lane
+        gave_way_at = self._gave_way_at.get(budget or "")
+        if budget is None or (gave_way_at and time.monotonic() < gave_way_at + _GIVE_WAY_SECONDS):
+            return self._polling
+        for lane in self._waiting:
+            if lane.budget == budget:
+                return lane
+        for lane in self._waiting:
+            if lane.budget is None:
+                lane.budget, lane.is_stuck = budget, self._gave_way_at.pop(budget, None) is not None
+                return lane
         return self._polling
 
     def _turn_away(self, tickets: list[Ticket]) -> None:
@@ -220,18 +256,23 @@ class Batcher:
                 call = ticket.call
                 ticket.error.reference = call.get("reference") if call["op"] != "resize" else None
                 ticket.error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
+            if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted:
+                _log.error("A call failed after its task was cancelled: %s To repeat: %s.", error, ticket.call)
         _announce(failed)
 
 
 def _announce(tickets: list[Ticket]) -> None:
     futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for ticket in tickets:
-        ticket.is_done = True
-        ticket._latch.release()
         if ticket.future:
             futures[ticket.future.get_loop()].append(ticket.future)
         elif ticket.on_done:
-            ticket.on_done(ticket)
+            try:
+                ticket.on_done(ticket)
+            except Exception:  # the rest of the batch is waiting
+                _log.exception("A renewal met an error.")
+        ticket.is_done = True
+        ticket._latch.release()
     # Waking an event loop is a system call, so each loop is woken once for a batch.
     for loop, waiting in futures.items():
         with suppress(RuntimeError):  # the loop has closed

@@ -3,22 +3,26 @@
 import asyncio
 import logging
 import os
+import sys
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from decimal import Decimal
 from typing import Any, Self
 from uuid import UUID
 
 from holdkeeper.client.calls import Calls
-from holdkeeper.client.engine import Engine
+from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
 from holdkeeper.db.results import HOLD_ID, TTL_SECONDS, Result
-from holdkeeper.db.threads import in_background
 from holdkeeper.errors import Conflict, HoldClosed, HoldkeeperError, Unavailable
 from holdkeeper.model import Amount, Hold
 from holdkeeper.values import to_amount
 
 _log = logging.getLogger("holdkeeper")
+
+_GENERATOR_EXIT_SECONDS = 1
 
 
 class _Block:
@@ -55,6 +59,8 @@ class _Block:
         """`progress` with no I/O: it is sent with the next renewal, and at the exit."""
         if self._has_ended:
             raise HoldkeeperError("The block has ended, so nothing would send this note; call progress or settle.")
+        if self._entered_by != os.getpid():
+            raise HoldkeeperError("Only the process that is in the block sends notes; call progress or settle.")
         self._raise_noted(total)
 
     @operation
@@ -62,7 +68,7 @@ class _Block:
         """Charge the cost so far. `total` is cumulative."""
         noted = self._raise_noted(total)
         hold = yield from Calls.progress.steps(self._calls, self.id, noted)
-        self._lease.confirmed = max(self._lease.confirmed, noted)
+        self._lease.confirm(noted)
         return self._lease.observe(hold)
 
     @operation
@@ -87,7 +93,7 @@ class _Block:
             self._lease.found_closed(by_another=not self._lease.is_closed)
             raise
         self._unconfirmed_settle = None
-        self._lease.confirmed = Decimal("Infinity")  # the settle stands for whatever was noted
+        self._lease.confirm(Decimal("Infinity"))  # the settle stands for whatever was noted
         self._lease.found_closed(by_another=hold.state != "reconciled")
         return hold
 
@@ -102,25 +108,24 @@ class _Block:
         return self._lease.observe(hold)
 
     def _raise_noted(self, total: Amount) -> Decimal:
-        self._lease.noted = max(self._lease.noted, to_amount(total, "total"))
+        self._lease.note(to_amount(total, "total"))
         self._has_reported = True
         return self._lease.noted
 
     def _enter(self) -> Steps[Self]:
         if self._entered_by is not None:
             raise HoldkeeperError("A block is entered once; call hold() or attach() again for another.")
+        # The exit uses this engine too, so that its writes go out even if the ledger is closed first.
+        self._home, asked_at = self._engine(), time.monotonic()
         result = yield from self._take()
-        engine = self._engine()
-        self._lease = Lease(engine.batcher, result[HOLD_ID], result[TTL_SECONDS])
+        self._lease = Lease(self._home.batcher, result[HOLD_ID], result[TTL_SECONDS], asked_at)
         self._entered_by = os.getpid()
-        self._leases = engine.leases
-        self._leases.add(self._lease)
+        self._home.leases.add(self._lease)
         return self
 
     @property
-    def _has_last_writes(self) -> bool:
-        is_open = self._owns_hold and not self._has_tried_to_settle and not self._lease.is_closed
-        return is_open or self._unconfirmed_settle is not None or self._lease.noted > self._lease.confirmed
+    def _must_release(self) -> bool:
+        return self._owns_hold and not self._has_tried_to_settle and not self._lease.is_closed
 
     def _send_noted(self) -> Steps[None]:
         if self._lease.noted > self._lease.confirmed:
@@ -133,24 +138,31 @@ class _Block:
             if self._unconfirmed_settle is not None:
                 yield from _Block.settle.steps(self, self._unconfirmed_settle)
             yield from self._send_noted()
-            if self._has_last_writes:
-                if not has_failed and not self._has_reported:
+            if self._must_release:
+                is_unreported = not has_failed and not self._has_reported
+                hold = yield from _Block.release.steps(self)
+                if is_unreported and hold.state == "refunded" and not hold.charged and not hold.replayed:
                     _log.warning("Hold %s is released free of charge: its block reported no cost.", self.id)
-                yield from _Block.release.steps(self)
-        except HoldkeeperError as error:
+        except Exception as error:
             if not is_told:
                 raise
             unsent = f" To repeat: {error.operation} with {error.arguments}." if isinstance(error, Unavailable) else ""
             _log.error("The last writes of hold %s failed: %s%s", self.id, error, unsent)
 
-    def _exit(self, has_failed: bool) -> None:
+    @property
+    def _has_last_writes(self) -> bool:
+        return self._must_release or self._unconfirmed_settle is not None or self._lease.noted > self._lease.confirmed
+
+    def _end(self) -> bool:
+        """False in a forked child, which must not close its parent's hold, and once no thread can run any more."""
         self._has_ended = True
-        # A forked child that leaves the block must not close its parent's hold.
-        if self._entered_by == os.getpid():
-            try:
-                run(self._last_writes(has_failed), lambda request: self._engine().answer(request))
-            finally:
-                self._leases.discard(self._lease)
+        return self._entered_by == os.getpid() and not sys.is_finalizing()
+
+    def _exit(self, has_failed: bool) -> None:
+        try:
+            run(self._last_writes(has_failed), self._home.answer)
+        finally:
+            self._home.leases.discard(self._lease)
 
 
 class HoldBlock(_Block, Blocking):
@@ -163,7 +175,13 @@ class HoldBlock(_Block, Blocking):
         return run(self._enter(), self._answer)
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        self._exit(error_type is not None)
+        if not self._end():
+            return
+        if error_type is GeneratorExit:
+            # The garbage collector closes a generator on any thread, even one that these writes would wait for.
+            wait([self._home.start_errand("exit", lambda: self._exit(True))], _GENERATOR_EXIT_SECONDS)
+        else:
+            self._exit(error_type is not None)
 
 
 class AsyncHoldBlock(_Block, Awaiting):
@@ -176,17 +194,20 @@ class AsyncHoldBlock(_Block, Awaiting):
         return await run_async(self._enter(), self._answer)
 
     async def __aexit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        if not self._has_last_writes:
-            self._exit(error_type is not None)
+        if not self._end():
             return
-        # In a thread, which no cancellation reaches. A cancellation is passed on once the writes are done.
-        writes = asyncio.wrap_future(in_background("exit", lambda: self._exit(error_type is not None)))
-        cancellation = None
-        while not writes.done():
-            try:
-                await asyncio.wait([writes])
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation:
-            raise cancellation from writes.exception()
-        writes.result()
+        if not self._has_last_writes:
+            self._home.leases.discard(self._lease)
+            return
+        writes = self._home.start_errand("exit", lambda: self._exit(error_type is not None))
+        if cancellation := await outlast_cancellation(writes):
+            if error_type is None:
+                raise cancellation
+            if not issubclass(error_type, asyncio.CancelledError) and (task := asyncio.current_task()):
+                task.get_loop().call_soon(_cancel_again, task, cancellation)
+
+
+def _cancel_again(task: asyncio.Task[Any], cancellation: asyncio.CancelledError) -> None:
+    """The block's own exception went first. A timeout that it passed through has withdrawn its request since."""
+    if task.cancelling() and task.cancel(*cancellation.args):
+        task.uncancel()

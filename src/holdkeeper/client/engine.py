@@ -1,19 +1,26 @@
 """What a ledger runs on in one process: its connections, threads and policy workers, and how it waits for them."""
 
 import asyncio
+import atexit
+import logging
+import os
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from holdkeeper.client.batcher import Batcher, Ticket
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.steps import Change, Query, Request
 from holdkeeper.db.connection import Database
-from holdkeeper.db.results import HOLD_ID, STATUS
+from holdkeeper.db.results import STATUS, Result
 from holdkeeper.db.threads import Patrol, in_background
-from holdkeeper.errors import HoldkeeperError
+from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.policy.runner import Runner
+
+_log = logging.getLogger("holdkeeper")
 
 # How long an interrupted reserve waits to see its hold released. After that, this goes on in the background.
 _UNDO_SECONDS = 2
@@ -28,17 +35,33 @@ class Engine:
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
         self.unconfirmed_ids: dict[tuple[str, str], str] = {}
         self._query_threads = ThreadPoolExecutor(32, "holdkeeper-query")
-        self._undoing: set[Future[None]] = set()
+        self._errands: set[Future[None]] = set()
+        self._is_ending = False
+        _engines.add(self)
+
+    def start_errand(self, name: str, work: Callable[[], None]) -> Future[None]:
+        """Run writes in a thread, which no cancellation reaches, and which `finish` waits for."""
+        errand = in_background(name, work)
+        self._errands.add(errand)
+        errand.add_done_callback(self._errands.discard)
+        return errand
+
+    def finish(self) -> None:
+        """Send what open blocks have noted, and wait for every write that is under way."""
+        self._is_ending = True
+        for lease in list(self.leases.members):
+            lease.report()
+        wait(list(self._errands))
+        self.batcher.drain()
 
     def close(self) -> None:
-        for undo in list(self._undoing):
-            undo.result()
+        self.finish()
         for lease in list(self.leases.members):
             self.leases.discard(lease)
         self.batcher.close()
         self.runner.close()
-        self._query_threads.shutdown(wait=False)
-        self.database.close()
+        self._query_threads.shutdown()
+        _engines.discard(self)
 
     def answer(self, request: Request) -> Any:
         if isinstance(request, Query):
@@ -49,9 +72,8 @@ class Engine:
         try:
             return self.batcher.submit(ticket).wait()
         except BaseException as error:
-            if error is not ticket.error and request.call["op"] == "reserve":  # such as Ctrl-C
-                with suppress(TimeoutError):
-                    self._undo(ticket).result(_UNDO_SECONDS)
+            if error is not ticket.error and (undo := self._abandon(ticket)):  # such as Ctrl-C
+                wait([undo], _UNDO_SECONDS)
             raise
 
     async def answer_async(self, request: Request) -> Any:
@@ -61,37 +83,97 @@ class Engine:
             try:
                 await future
             except asyncio.CancelledError:
-                # Any other change goes on without its caller: a reported cost must be recorded.
-                if request.call["op"] == "reserve":
-                    await asyncio.wait([asyncio.wrap_future(self._undo(ticket))], timeout=_UNDO_SECONDS)
+                if undo := self._abandon(ticket):
+                    await asyncio.wait([asyncio.wrap_future(undo)], timeout=_UNDO_SECONDS)
                 raise
             return ticket.wait()
         if isinstance(request, Query):
-            deadline = time.monotonic() + self.database.timeout
-            return await asyncio.get_running_loop().run_in_executor(
-                self._query_threads,
-                lambda: self.database.rows(
-                    request.sql, request.params, needs="ledger", timeout=deadline - time.monotonic()
-                ),
-            )
+            return await self._query_async(request)
         try:
             return await asyncio.wrap_future(in_background("task", request.work))
         except asyncio.CancelledError:
             request.abandon()
             raise
 
-    def _undo(self, reserve: Ticket) -> Future[None]:
+    async def _query_async(self, query: Query) -> Any:
+        deadline, stop = time.monotonic() + self.database.timeout, threading.Event()
+
+        def fetch() -> Any:
+            timeout = deadline - time.monotonic()
+            return self.database.rows(query.sql, query.params, needs="ledger", timeout=timeout, stop=stop)
+
+        try:
+            fetching = self._query_threads.submit(fetch)
+        except RuntimeError:  # pools take no work once the program is exiting
+            fetching = in_background("query", fetch)
+        try:
+            return await asyncio.wrap_future(fetching)
+        except asyncio.CancelledError:
+            stop.set()  # or its retries could undo a later set_budget
+            raise
+
+    def _abandon(self, ticket: Ticket) -> Future[None] | None:
+        """Its caller has gone. A cost must still be recorded, but an estimate is withdrawn."""
+        ticket.is_unwanted = ticket.call["op"] in ("reserve", "resize")
+        return self.start_errand("undo", lambda: self._undo(ticket)) if ticket.call["op"] == "reserve" else None
+
+    def _undo(self, reserve: Ticket) -> None:
         """Nobody will learn of this reserve's hold, so release it if it turns out to have been taken."""
-        reserve.is_unwanted = True
+        reserve.join(self.database.timeout + 1)
+        try:
+            if reserve.result:
+                is_taken = reserve.result[STATUS] == "ok"  # not a replay of someone else's
+            elif reserve.unconfirmed or isinstance(reserve.error, Unavailable):
+                # An attempt may still be on its way. Once a repeat is answered, that attempt can take nothing.
+                is_taken = self._insist(reserve.call, reserve)[STATUS] == "ok"
+                reserve.unconfirmed += isinstance(reserve.error, Unavailable)
+            else:
+                is_taken = False
+            # Each repeat raises the hold's version. Beyond ours, another caller has the reference, and needs the hold.
+            for version in range(reserve.unconfirmed + 1 if is_taken else 0):
+                release = {"op": "release", "hold_id": reserve.call["hold_id"], "note": "cancelled"}
+                if self._insist(release | {"seen_version": version})[STATUS] != "changed":
+                    break
+        except HoldkeeperError as error:
+            _log.error("A cancelled reserve may have left hold %s open: %s", reserve.call["hold_id"], error)
 
-        def release() -> None:
-            with suppress(HoldkeeperError):
-                result = reserve.wait()
-                if result[STATUS] == "ok":  # not a replay of someone else's
-                    call = {"op": "release", "hold_id": result[HOLD_ID].hex, "note": "cancelled"}
-                    self.batcher.submit(Ticket(call)).wait()
+    def _insist(self, call: dict[str, Any], original: Ticket | None = None) -> Result:
+        """Outlast an outage of any length, until the ledger or the program ends."""
+        while True:
+            ticket = Ticket(call)
+            try:
+                return self.batcher.submit(ticket).wait()
+            except Unavailable:
+                if self._is_ending:
+                    raise
+                time.sleep(0.5)  # a full queue refuses at once
+            finally:
+                if original:
+                    original.unconfirmed += ticket.unconfirmed
 
-        undo = in_background("undo", release)
-        self._undoing.add(undo)
-        undo.add_done_callback(self._undoing.discard)
-        return undo
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_engines.clear)
+
+
+@atexit.register
+def _finish_all() -> None:
+    """The threads die with the program, so a ledger that was never closed would lose the costs in their hands."""
+    for engine in list(_engines):
+        engine.finish()
+
+
+async def outlast_cancellation(work: Future[None]) -> asyncio.CancelledError | None:
+    """Wait until `work` is done, and return the cancellation that came meanwhile, if any."""
+    done = asyncio.wrap_future(work)
+    cancellation = None
+    while not done.done():
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation and done.exception():
+        cancellation.__cause__ = done.exception()
+    elif not cancellation:
+        done.result()
+    return cancellation

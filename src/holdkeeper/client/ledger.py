@@ -1,6 +1,5 @@
 """The two clients."""
 
-import asyncio
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ import psycopg
 
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.client.calls import Calls, Unchanged, reserve_call
-from holdkeeper.client.engine import Engine
+from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, describe_call, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
 from holdkeeper.db.connection import Database
@@ -52,6 +51,7 @@ class _Ledger(Calls, Generic[Block]):
         self._is_closed = True
         if engine := self._engines.pop(os.getpid(), None):
             engine.close()
+        self._database.close()
 
     def hold(
         self,
@@ -189,7 +189,8 @@ class AsyncLedger(_Ledger[AsyncHoldBlock], Awaiting):
 
     async def close(self) -> None:
         """Wait for the calls in flight, then end the connections and the policy's processes."""
-        await asyncio.wrap_future(in_background("close", self._close))
+        if cancellation := await outlast_cancellation(in_background("close", self._close)):
+            raise cancellation
 
     async def __aenter__(self) -> Self:
         return self

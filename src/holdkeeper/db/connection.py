@@ -17,13 +17,13 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 import psycopg
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
-from psycopg.rows import dict_row
+from psycopg.rows import RowFactory, dict_row
 
 from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED, connect_failure, query_failure
 from holdkeeper.db.threads import Patrol, in_background
 from holdkeeper.db.url import connection_options
-from holdkeeper.errors import SchemaError, Unavailable
+from holdkeeper.errors import HoldkeeperError, SchemaError, Unavailable
 
 T = TypeVar("T")
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
@@ -33,6 +33,9 @@ Needs: TypeAlias = Literal["nothing", "sweeper", "ledger"]
 _MOST_IDLE_CONNECTIONS = 6
 _WATCH_SECONDS = 0.05
 _RECHECK_SCHEMA_SECONDS = 5
+
+_CHECK = f"SELECT current_setting('transaction_isolation'), * FROM ({schema.INSTALLATION_QUERY}) installed"
+_READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL DateStyle = ISO; "
 
 
 def retry_pause(failures: int) -> float:
@@ -48,6 +51,7 @@ class _Link:
         self.deadline = math.inf
         self.trouble: str | None = None
         self.kind: schema.Kind = "ledger"
+        self.isolation = "read committed"
         self.checked_at = -math.inf
         connection.add_notice_handler(self._on_notice)
 
@@ -64,11 +68,22 @@ class _Link:
 
     def check_schema(self) -> None:
         try:
-            [(self.kind, *versions)] = self.connection.execute(schema.INSTALLATION_QUERY).fetchall()
+            [(self.isolation, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
+
+    def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
+        if self.isolation == "read committed":
+            return self.connection.cursor(row_factory=row_factory, binary=True).execute(query, params).fetchall()
+        # At a stricter level, whoever waits for a lock fails on winning it. This is one message, so that a client
+        # that stalls cannot leave the transaction open.
+        cursor = psycopg.ClientCursor(self.connection, row_factory=row_factory)
+        cursor.execute(_READ_COMMITTED + query, params)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall()
 
     def close(self) -> None:
         self.connection.remove_notice_handler(self._on_notice)
@@ -112,25 +127,36 @@ class Database:
         self._close_idle()
 
     def rows(
-        self, query: str, params: Params = None, *, needs: Needs = "sweeper", timeout: float | None = None
+        self,
+        query: str,
+        params: Params = None,
+        *,
+        needs: Needs = "sweeper",
+        timeout: float | None = None,
+        stop: threading.Event | None = None,
     ) -> list[dict[str, Any]]:
-        """Run one statement that is safe to repeat."""
-        return self.run(
-            lambda connection: connection.cursor(row_factory=dict_row, binary=True).execute(query, params).fetchall(),
-            needs=needs,
-            timeout=timeout,
-        )
+        """Run one statement that is safe to repeat, at READ COMMITTED. Once `stop` is set, it is sent no more."""
+
+        def fetch(link: _Link) -> list[dict[str, Any]]:
+            if stop and stop.is_set():
+                raise HoldkeeperError("The call was withdrawn.")
+            return link.fetch(query, params, dict_row)
+
+        return self._retrying(fetch, needs, timeout)
 
     def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
         """Call `work`, and again while the database is unavailable and there is time."""
+        return self._retrying(lambda link: work(link.connection), needs, timeout)
+
+    def _retrying(self, work: Callable[[_Link], T], needs: Needs, timeout: float | None) -> T:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         failures = 0
         while True:
             if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
                 raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
             try:
-                with self.connection(deadline - time.monotonic(), needs) as connection:
-                    return work(connection)
+                with self.link(deadline - time.monotonic(), needs) as link:
+                    return work(link)
             except Unavailable:
                 failures += 1
                 if not self._retry or time.monotonic() + retry_pause(failures) + _WATCH_SECONDS > deadline:
@@ -146,13 +172,19 @@ class Database:
     @contextmanager
     def connection(self, timeout: float, needs: Needs = "sweeper") -> Iterator[Connection]:
         """Lend a connection in autocommit for at most `timeout` seconds, and raise only holdkeeper's errors."""
+        with self.link(timeout, needs) as link:
+            yield link.connection
+
+    @contextmanager
+    def link(self, timeout: float, needs: Needs) -> Iterator[_Link]:
+        """The same, for a caller that wants `fetch`."""
         link = self._lend(time.monotonic() + timeout)
         try:
             if needs != "nothing" and time.monotonic() > link.checked_at + _RECHECK_SCHEMA_SECONDS:
                 link.check_schema()
             if needs == "ledger":
                 schema.check_has_ledger(link.kind)
-            yield link.connection
+            yield link
             if link.trouble:
                 raise Unavailable(link.trouble)
         except psycopg.Error as error:
@@ -201,7 +233,8 @@ class Database:
         except psycopg.Error as error:
             raise connect_failure(error) from None
         except TimeoutError:
-            opening.add_done_callback(lambda late: None if late.exception() else late.result().close())
+            # Kept for the next attempt, or short attempts would never get past a first host that is silent.
+            opening.add_done_callback(lambda late: None if late.exception() else self._take_back(late.result()))
             raise connect_failure(psycopg.OperationalError("no answer in time")) from None
 
     def _close_idle(self) -> None:

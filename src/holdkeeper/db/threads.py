@@ -1,5 +1,6 @@
 """Background threads that never keep a process from exiting."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+_log = logging.getLogger("holdkeeper")
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
@@ -67,4 +70,7 @@ class Patrol(Generic[T]):
                     return
                 now = time.monotonic()
                 for member in list(self.members):
-                    self._visit(member, now)
+                    try:
+                        self._visit(member, now)
+                    except Exception:  # the other members depend on this thread
+                        _log.exception("The %s thread met an error, and carries on.", self._name)
