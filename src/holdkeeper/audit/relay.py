@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from uuid import UUID
 
-from holdkeeper.audit.chain import read_page
+from holdkeeper.audit.chain import lags, read_page
 from holdkeeper.audit.export import export_line
 from holdkeeper.audit.record import Record
 from holdkeeper.db.connection import Database
@@ -21,7 +21,8 @@ from holdkeeper.values import without_passwords
 GATEWAY_WRITER = ("python3", "-m", "cyberos.writer", "put")
 
 _WRITER_SECONDS = 5
-_LEASE_SECONDS = 10  # renewed before each record, and longer than a writer may take
+_RENEWAL_TIMEOUT = 4
+_LEASE_SECONDS = 10  # renewed before each run of the writer, and longer than the two together may take
 _BUSY_EXIT = 2
 _BUSY_TRIES = 10
 
@@ -36,7 +37,7 @@ class Relay:
         self._daemon_id = daemon_id
         self._command = command
         self._version = version("holdkeeper")
-        self._delivered = 0  # remembered across an outage, which then repeats nothing
+        self._delivered = 0  # the seq that the next renewal is to record
         self._error: str | None = None
         self._writer: subprocess.Popen[bytes] | None = None
 
@@ -44,17 +45,16 @@ class Relay:
         """Deliver the next records, unless another daemon is the relayer, and return how many."""
         position = self._lease()
         records = [] if position is None else read_page(self._database, position)
-        for count, record in enumerate(records):
-            if stop.is_set() or position is None:
-                return count
-            try:
-                self._deliver(record, stop)
-                self._delivered, self._error = record["seq"], None
-            except WriterFailed as error:
-                self._error = str(error)
-                raise
-            finally:
-                position = self._lease()
+        try:
+            for count, record in enumerate(records):
+                if not self._deliver(record, stop):
+                    return count
+        except WriterFailed as error:
+            self._error = str(error)
+            raise
+        finally:
+            if records:
+                self._lease()
         return len(records)
 
     def kill_writer(self) -> None:
@@ -63,14 +63,18 @@ class Relay:
                 os.killpg(writer.pid, signal.SIGKILL)
 
     def _lease(self) -> int | None:
+        # Told only once: after a restore or a failover, the same seq may name a record that was never delivered.
+        delivered, self._delivered = self._delivered, 0
         [row] = self._database.rows(
             "SELECT holdkeeper.lease_relay(%s, %s::float8, %s::bigint, %s::text) AS position",
-            [self._daemon_id, _LEASE_SECONDS, self._delivered, self._error],
+            [self._daemon_id, _LEASE_SECONDS, delivered, self._error],
+            timeout=_RENEWAL_TIMEOUT,
         )
         position: int | None = row["position"]
         return position
 
-    def _deliver(self, record: Record, stop: threading.Event) -> None:
+    def _deliver(self, record: Record, stop: threading.Event) -> bool:
+        """False if it is time to stop, or another daemon has taken over."""
         kind = record["extra"]["kind"]
         payload = {
             # Indented as code, so that a tenant's name is never read as Markdown.
@@ -79,11 +83,16 @@ class Relay:
             "path": record["path"],
         }
         for _ in range(_BUSY_TRIES):
+            if stop.is_set() or (position := self._lease()) is None or position >= record["seq"]:
+                return False
             code, complaint = self._run_writer(json.dumps(payload, sort_keys=True).encode() + b"\n")
-            if code != _BUSY_EXIT or stop.wait(0.05):
+            if code != _BUSY_EXIT:
                 break
+            stop.wait(0.05)
         if code != 0:
             raise WriterFailed(f"The writer exited with {code} at seq {record['seq']}: {complaint}")
+        self._delivered, self._error = record["seq"], None
+        return True
 
     def _run_writer(self, payload: bytes) -> tuple[int, str]:
         with tempfile.TemporaryFile() as stderr:  # a pipe would stay open for as long as any child of the writer
@@ -108,5 +117,7 @@ class Relay:
         return writer.returncode, without_passwords(" ".join(complaint.split()))
 
 
-def retire(database: Database) -> None:
+def retire(database: Database) -> bool:
+    """Put the relay out of use. False while a daemon has the right to relay."""
     database.rows("SELECT holdkeeper.retire_relay()")
+    return not lags(database).relay_in_use

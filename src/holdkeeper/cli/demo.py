@@ -113,9 +113,13 @@ def _worker(url: str, name: str) -> Iterator[subprocess.Popen[bytes]]:
         env=os.environ | {"DATABASE_URL": url, "PYTHONSAFEPATH": "1"},
         start_new_session=True,
     ) as worker:
-        if not worker.stdout or not worker.stdout.readline():
-            raise HoldkeeperError("A worker of the demo did not start; see its error above.")
-        yield worker
+        try:
+            if not worker.stdout or not worker.stdout.readline():
+                raise HoldkeeperError("A worker of the demo did not start; see its error above.")
+            yield worker
+        finally:
+            worker.kill()  # after Ctrl-C it would outlive the database
+            worker.wait()
 
 
 @contextmanager

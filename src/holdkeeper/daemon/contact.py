@@ -23,26 +23,19 @@ _TOUCH_TIMEOUT = 5
 class Contact:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # one touch at a time, so that none overtakes or conflicts with another
         self._unbroken_since = 0.0
         self._last: tuple[float, datetime] | None = None  # by this machine's clock, and by the database's
         self.is_up = threading.Event()
 
     def touch(self) -> datetime | Literal["-infinity"]:
         """Return the time before which a lease must have lapsed to be evidence that its worker is gone."""
-        state = self._state
-        about = [state.id, socket.gethostname(), os.getpid(), state.settings.tick_seconds]
-        try:
-            [row] = state.database.rows(
-                "SELECT holdkeeper.touch_daemon(%s, %s::text, %s::int, %s::float8, %s::text, %s::int, %s::text) AS at",
-                [*about, state.last_tick_id, state.metrics.consecutive_failures, state.last_error],
-                timeout=_TOUCH_TIMEOUT,
-            )
-        except HoldkeeperError:
-            self.mark_broken()
-            raise
-        at: datetime = row["at"]
         with self._lock:
+            try:
+                at = self._report()
+            except HoldkeeperError:
+                self.mark_broken()
+                raise
             now = time.monotonic()
             # Either clock can show a gap: this one a frozen server, that one a suspended machine or a jump in time.
             if not self._last or max(now - self._last[0], (at - self._last[1]).total_seconds()) > _LONGEST_GAP_SECONDS:
@@ -74,3 +67,14 @@ class Contact:
                     log.warning("audit_seal_failed" if self.is_up.is_set() else "database_lost", **error_fields(error))
                 last_complaint = str(error)
             state.stop.wait(started + 1 - time.monotonic())
+
+    def _report(self) -> datetime:
+        state = self._state
+        about = [state.id, socket.gethostname(), os.getpid(), state.settings.tick_seconds]
+        [row] = state.database.rows(
+            "SELECT holdkeeper.touch_daemon(%s, %s::text, %s::int, %s::float8, %s::text, %s::int, %s::text) AS at",
+            [*about, state.last_tick_id, state.metrics.consecutive_failures, state.last_error],
+            timeout=_TOUCH_TIMEOUT,
+        )
+        at: datetime = row["at"]
+        return at

@@ -1,6 +1,9 @@
 """The daemon's OpenTelemetry instruments. None has a unit, which would add a suffix to its name, or a tenant."""
 
+import math
 import os
+import re
+import time
 from collections.abc import Callable, Iterable
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
@@ -11,6 +14,7 @@ from opentelemetry.sdk.resources import Resource
 
 from holdkeeper.audit.chain import Lags
 from holdkeeper.daemon.logs import log
+from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Outcome, TickReport
 
 _TICK_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -22,14 +26,17 @@ _POLICY_RESULTS = (
 
 
 def _push_readers() -> list[MetricReader]:
-    if not any(name.startswith("OTEL_EXPORTER_OTLP_") and value for name, value in os.environ.items()):
+    if not any(re.match("OTEL_EXPORTER_OTLP_(?!TRACES|LOGS)", name) and value for name, value in os.environ.items()):
         return []
     protocol = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
     if protocol not in (None, "", "http/protobuf"):
         log.warning("otlp_protocol_ignored", wanted=protocol, used="http/protobuf")
     from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter  # slow to import
 
-    return [PeriodicExportingMetricReader(OTLPMetricExporter())]
+    try:
+        return [PeriodicExportingMetricReader(OTLPMetricExporter())]
+    except ValueError as error:
+        raise InvalidInput(f"An OTEL_ variable has a value that cannot be used ({error}); correct it.") from None
 
 
 class Metrics:
@@ -37,6 +44,7 @@ class Metrics:
         self.consecutive_failures = 0
         self.pending = 0
         self.oldest_pending_seconds = 0.0
+        self.counted_at = -math.inf  # when those two were read
         self.lags = Lags(0, False, 0, 0, 0, None)
         self.policy_failures: dict[str, int] = {}
 
@@ -68,7 +76,8 @@ class Metrics:
         self._gauge(
             "holdkeeper_oldest_pending_seconds",
             "How long ago the oldest pending hold lapsed.",
-            lambda: self.oldest_pending_seconds,
+            # It goes on growing while the daemon cannot look, which is when an alert needs it.
+            lambda: self.oldest_pending_seconds and self.oldest_pending_seconds + time.monotonic() - self.counted_at,
         )
         self._gauge(
             "holdkeeper_unsealed_seconds",

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import TextIO
 
 from holdkeeper.audit import relay
@@ -22,14 +23,14 @@ from holdkeeper.daemon.state import State, backoff_seconds, error_fields
 from holdkeeper.daemon.sweeping import Sweeping
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
-from holdkeeper.db.threads import in_background
-from holdkeeper.errors import InvalidInput, SchemaError
+from holdkeeper.db.threads import in_background, start_thread
+from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError
 
 # The steps of a shutdown, which together stay under 5 s.
-_FINISH_SECONDS = 1.5
-_CANCEL_SECONDS = 1
+_FINISH_SECONDS = 1
+_CANCEL_SECONDS = 0.6  # twice
 _FAREWELL_SECONDS = 1
-_LAST_RESORT_SECONDS = 4.5
+_LAST_RESORT_SECONDS = 4
 
 
 class Daemon:
@@ -45,15 +46,6 @@ class Daemon:
 
     def run(self, received: Callable[[], signal.Signals | None]) -> None:
         """Return once `received` gives a signal. Raise only for a setting that turns out to be wrong."""
-        settings = self._state.settings
-        metrics_address = endpoints.serve(settings.metrics_address, self._sweeping.problem)
-        log.info(
-            "process_start",
-            pid=os.getpid(),
-            tick_seconds=settings.tick_seconds,
-            catch_up=settings.catch_up,
-            metrics_address=metrics_address,
-        )
         self._start("contact", self._contact.keep)
         self._start("sweep", self._sweep)
         while not received() and not any(loop.done() for loop in self._loops):
@@ -74,6 +66,15 @@ class Daemon:
         self._loops.append(in_background(name, loop))
 
     def _sweep(self) -> None:
+        settings = self._state.settings
+        metrics_address = endpoints.serve(settings.metrics_address, self._sweeping.problem)
+        log.info(
+            "process_start",
+            pid=os.getpid(),
+            tick_seconds=settings.tick_seconds,
+            catch_up=settings.catch_up,
+            metrics_address=metrics_address,
+        )
         for policy in self._policies:
             policy.check()
         self._sweeping.run(before_first_tick=self._start_other_loops)
@@ -91,7 +92,7 @@ class Daemon:
 
         command = state.settings.relay_command
         if command is False:
-            relay.retire(state.database)
+            start_thread("relay", self._retire_relay)
         elif command is not True or kind == "gateway":
             self._relay = relayer = relay.Relay(
                 state.database, state.id, relay.GATEWAY_WRITER if command is True else command
@@ -113,17 +114,27 @@ class Daemon:
                     log.error("audit_relay_failed", **error_fields(error), consecutive_failures=failures)
                 stop.wait(min(backoff_seconds(failures), 8))  # within the lease, so that relayers do not alternate
 
+    def _retire_relay(self) -> None:
+        """The daemon that this one replaces may still be running, or have been killed with the right to relay."""
+        while not self._state.stop.is_set():
+            with suppress(HoldkeeperError):  # the ticks report an outage
+                if self._contact.is_up.is_set() and relay.retire(self._state.database):
+                    return
+            self._state.stop.wait(1)
+
     def _shut_down(self) -> None:
         state = self._state
         state.stop.set()
         for policy in self._policies:
             policy.close()
-        if wait(self._loops, _FINISH_SECONDS).not_done:
-            if self._relay:
-                self._relay.kill_writer()
-            # The sweep procedure would run on without its client.
-            in_background("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))
-            wait(self._loops, _CANCEL_SECONDS)
+        wait(self._loops, _FINISH_SECONDS)
+        if self._relay:
+            self._relay.kill_writer()
+        # The sweep procedure would run on without its client. Once cancelled it still seals, and may wait there too.
+        for _ in range(2):
+            if wait(self._loops, 0).not_done:
+                start_thread("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))
+                wait(self._loops, _CANCEL_SECONDS)
         wait([in_background("sign-off", self._sign_off), in_background("push", state.metrics.close)], _FAREWELL_SECONDS)
 
     def _sign_off(self) -> None:

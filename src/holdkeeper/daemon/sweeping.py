@@ -1,6 +1,5 @@
 """The loop of ticks."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, backoff_seconds, error_fields
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.sweep import Tick, backlog, run_tick
+from holdkeeper.values import without_passwords
 
 _ALARMING_FAILURES = 10
 
@@ -18,7 +18,6 @@ class Sweeping:
     def __init__(self, state: State, contact: Contact) -> None:
         self._state = state
         self._contact = contact
-        self._counted_at = -math.inf
 
     def run(self, before_first_tick: Callable[[], None]) -> None:
         state = self._state
@@ -48,7 +47,7 @@ class Sweeping:
         is_catching_up = state.settings.catch_up and tick.was_full and report.holds_succeeded > 0
         state.last_tick_id, state.last_error, metrics.consecutive_failures = report.tick_id, None, 0
         # Counting a large backlog after every tick would make draining it quadratic.
-        if is_catching_up and time.monotonic() < self._counted_at + state.settings.tick_seconds:
+        if is_catching_up and time.monotonic() < metrics.counted_at + state.settings.tick_seconds:
             metrics.pending = max(metrics.pending - report.holds_succeeded, 0)
         else:
             self._publish()
@@ -66,7 +65,7 @@ class Sweeping:
 
     def _after_failure(self, error: Exception, seconds: float) -> float:
         state, metrics = self._state, self._state.metrics
-        state.last_error = str(error) or repr(error)
+        state.last_error = without_passwords(str(error) or repr(error))
         metrics.consecutive_failures += 1
         metrics.count_tick(seconds, None)
         failures, pause = metrics.consecutive_failures, backoff_seconds(metrics.consecutive_failures)
@@ -85,8 +84,8 @@ class Sweeping:
         with suppress(HoldkeeperError):
             self._contact.touch()
             metrics.pending, oldest_seconds = backlog(self._state.database)
+            metrics.counted_at = time.monotonic()
             metrics.oldest_pending_seconds = oldest_seconds or 0
-            self._counted_at = time.monotonic()
 
     def _rest(self, seconds: float) -> None:
         """Lost contact ends the rest early, so that an outage shows at once and reconnecting starts at 1 s."""

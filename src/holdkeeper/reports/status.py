@@ -7,7 +7,7 @@ from holdkeeper.audit.chain import Lags, lags
 from holdkeeper.db.connection import Database
 from holdkeeper.policy.cover import covers
 from holdkeeper.sweep import backlog
-from holdkeeper.values import format_duration
+from holdkeeper.values import format_duration, without_passwords
 
 _GONE_SECONDS = 10  # a daemon reports every second
 _LONGEST_PENDING_SECONDS = 30 * 60
@@ -56,7 +56,7 @@ def _judge_daemons(found: Status) -> None:
         name = f"The daemon on {daemon['host']} (pid {daemon['pid']})"
         if daemon["consecutive_failures"]:
             troubles.append(
-                f"{name} has failed {daemon['consecutive_failures']} ticks in a row: {daemon['last_error']}"
+                f"{name} is failing its ticks ({daemon['consecutive_failures']} in a row): {daemon['last_error']}"
             )
         elif daemon["seconds_since_tick"] > daemon["tick_seconds"] + _LONGEST_STALL_SECONDS:
             troubles.append(f"{name} has not ticked for {format_duration(daemon['seconds_since_tick'])}; restart it.")
@@ -73,7 +73,7 @@ def _judge_daemons(found: Status) -> None:
 def _judge_expiry(found: Status, database: Database) -> None:
     if (waited := found.oldest_pending_seconds or 0) > _LONGEST_PENDING_SECONDS:
         found.problems.append(
-            f"Of {found.pending} pending holds, the oldest has waited {format_duration(waited)} to expire; "
+            f"The oldest pending hold (of {found.pending}) has waited {format_duration(waited)} to expire; "
             "look for a stopped daemon or a long transaction."
         )
     for worst in database.rows(
@@ -82,7 +82,7 @@ def _judge_expiry(found: Status, database: Database) -> None:
     ):
         (found.problems if worst["failures"] >= _REPEATED else found.warnings).append(
             f"Holds are failing to expire ({worst['holds']} in all); "
-            f"hold {worst['hold_id']} has failed {worst['failures']} times: {worst['error']}"
+            f"hold {worst['hold_id']} failed at attempt {worst['failures']}: {without_passwords(worst['error'])}"
         )
 
 
@@ -127,4 +127,4 @@ def _judge_old_holds(found: Status, database: Database) -> None:
         (old["unwatched"], "have no lease and no policy, so nothing will close them"),
     ):
         if count:
-            found.warnings.append(f"{count} holds over an hour old {which}; see `holdkeeper holds list`.")
+            found.warnings.append(f"Holds over an hour old {which} ({count} in all); see `holdkeeper holds list`.")
