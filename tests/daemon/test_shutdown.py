@@ -1,0 +1,119 @@
+"""Exit 0 within 5 s, whatever the daemon is waiting for. `Daemon.stop` asserts that."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import Daemon, Proxy, environment, frozen, holdkeeper, migrated, sql, wait_until
+from support.commands import BIN
+from support.daemons import (
+    backends,
+    before_each_update,
+    count_records,
+    insert_holds,
+    locked,
+    states,
+    stop_by_each_signal,
+)
+
+
+def test_ac7_sigterm_in_mid_tick_leaves_no_partial_state(any_url):
+    insert_holds(any_url, 500)
+    before_each_update(any_url, "PERFORM pg_sleep(0.05)")
+    with Daemon(any_url) as daemon:
+        wait_until(lambda: "expired" in states(any_url))
+        daemon.stop()
+    assert daemon.events()[-1]["event"] == "process_shutdown"
+    assert not backends(any_url, "state = 'active'")
+    expired = states(any_url)["expired"]
+    assert 0 < expired < 500
+    assert not sql(any_url, "SELECT FROM holdkeeper.daemon")
+
+    sql(any_url, "DROP TRIGGER interfere ON cost_ledger_hold")
+    with Daemon(any_url) as successor:
+        assert successor.wait_for("expiry_tick_complete")["holds_succeeded"] == 500 - expired
+    for kind in ("ai.hold_expired_started", "ai.hold_expired", "ai.hold_expired_completed"):
+        assert count_records(any_url, kind) == 500
+    holdkeeper(any_url, "check")
+
+
+def test_exits_in_time_while_the_database_refuses(url):
+    with Proxy(url) as proxy:
+        proxy.refuse()
+        with Daemon(proxy.url) as first, Daemon(proxy.url) as second:
+            first.wait_for("expiry_tick_failed")
+            second.wait_for("expiry_tick_failed")
+            stop_by_each_signal(first, second)
+
+
+def test_exits_in_time_while_connecting_to_a_silent_database(url):
+    with Proxy(url) as proxy:
+        proxy.silence()
+        with Daemon(proxy.url) as first, Daemon(proxy.url) as second:
+            first.wait_for("process_start")
+            second.wait_for("process_start")
+            wait_until(lambda: proxy.accepted >= 2)
+            stop_by_each_signal(first, second)
+
+
+def test_exits_in_time_while_the_server_is_frozen_in_mid_tick(own_postgres):
+    url = migrated(own_postgres.url)
+    insert_holds(url, 500)
+    before_each_update(url, "PERFORM pg_sleep(0.05)")
+    with Daemon(url) as first, Daemon(url) as second:
+        first.wait_for("process_start")
+        second.wait_for("process_start")
+        wait_until(lambda: backends(url, "wait_event = 'PgSleep'"))
+        with frozen(own_postgres):
+            stop_by_each_signal(first, second)
+
+
+def test_a_sweep_that_waits_for_a_lock_even_after_a_cancel_is_not_left_running_in_the_server(url):
+    insert_holds(url, 2)
+    before_each_update(url, "PERFORM pg_sleep(60)")
+    with locked(url, "SELECT FROM holdkeeper.chain_head FOR UPDATE"), Daemon(url) as daemon:
+        wait_until(lambda: backends(url, "wait_event = 'PgSleep'"))
+        daemon.stop(signal.SIGINT)
+        assert not backends(url, "state = 'active' AND query LIKE '%holdkeeper.sweep%'")
+    assert states(url) == {"held": 2}
+
+
+def test_exits_in_time_with_a_collector_that_is_down_or_silent(url):
+    def pushing_to(collector):
+        endpoint = f"http://127.0.0.1:{collector.getsockname()[1]}"
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_METRIC_EXPORT_INTERVAL": "100", "no_proxy": "*"}
+        return Daemon(url, env=env)
+
+    with socket.socket() as down, socket.create_server(("127.0.0.1", 0)) as silent:
+        down.bind(("127.0.0.1", 0))
+        with pushing_to(down) as first, pushing_to(silent) as second:
+            first.wait_for("expiry_tick_complete")
+            second.wait_for("expiry_tick_complete")
+            stop_by_each_signal(first, second)
+
+
+@pytest.fixture
+def full_pipe():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writing, bytes(512))
+    os.set_blocking(writing, True)
+    yield writing
+    os.close(reading)
+    os.close(writing)
+
+
+def test_exits_in_time_when_nobody_reads_its_log(url, full_pipe):
+    with subprocess.Popen([BIN / "holdkeeper", "run"], env=environment(url), stdout=full_pipe) as daemon:
+        try:
+            wait_until(lambda: psutil.Process(daemon.pid).num_threads() > 1, what="the daemon to start")
+            daemon.terminate()
+            assert daemon.wait(5) == 0
+        finally:
+            daemon.kill()
