@@ -21,7 +21,7 @@ def connect_failure(error: psycopg.Error) -> HoldkeeperError:
         return HoldkeeperError(f"The {found[0]}; create it, or correct DATABASE_URL.")
     if found := re.search("no pg_hba.conf entry|permission denied for database|not permitted to log in", text):
         return HoldkeeperError(f"The database refused this user ({found[0]}); allow it, or correct DATABASE_URL.")
-    if found := re.search(r'invalid "?(\w+)"? value|bad value for (\w+)', text):
+    if found := re.search(r'invalid (?!integer)"?(\w+)"? value|(?:bad value for |connection option ")(\w+)', text):
         return InvalidInput(f"The database URL has a bad value for {found[1] or found[2]}; correct DATABASE_URL.")
     cause = " ".join(text.partition("\n")[0].removeprefix("connection failed: ").split())
     return Unavailable(f"Cannot reach the database ({cause}); check that it is running and that DATABASE_URL is right.")

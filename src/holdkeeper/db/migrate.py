@@ -53,7 +53,9 @@ def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: 
 
 
 def _migrate(connection: Connection, app_roles: list[str], daemon_roles: list[str]) -> MigrationReport:
-    if connection.execute("SELECT to_regclass('holdkeeper.installation')").fetchone() == (None,):
+    # Not to_regclass, which may answer from a cache that is older than the migration just waited for.
+    found = connection.execute("SELECT FROM pg_tables WHERE (schemaname, tablename) = ('holdkeeper', 'installation')")
+    if not found.rowcount:
         kind, host = _survey(connection)
         version, oldest_client, installed_sha256 = 0, 0, ""
     else:
@@ -116,7 +118,7 @@ def _survey(connection: Connection) -> tuple[schema.Kind, str]:
     host = gateway_schema or current_schema
     if host is None:
         raise SchemaError("No schema on the search_path exists; create one, or correct the search_path.")
-    if any(char in host for char in "$%\n"):  # it goes into quoted function bodies
+    if any(char in host for char in "$%\r\n"):  # it goes into quoted function bodies
         raise SchemaError("The schema's name has a $, a % or a line break in it; use a schema with a plainer name.")
     if gateway_schema:
         return "gateway", host

@@ -1,6 +1,7 @@
 """Read the database's URL. No message here repeats it, since it may hold a password."""
 
 import os
+import re
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -11,24 +12,28 @@ _MALFORMED = (
     "The database URL is malformed; write DATABASE_URL as postgresql://user:password@host:5432/database, "
     "and percent-encode any @, / or % in the password."
 )
+# An unescaped @ or / ends the password early. The rest spills into the host or the database, which errors print.
+_SPILLED_PASSWORD = re.compile(r"://[^@/]*[@/][^?]*@")
 
 
 def connection_options(url: str | None) -> dict[str, str]:
     """Return libpq's options for `url`, or for DATABASE_URL when it is None."""
     if url is None:
         url = os.environ.get("DATABASE_URL", "")
-    if not isinstance(url, str):
+    if not isinstance(url, str) or "\0" in url or _SPILLED_PASSWORD.search(url):
         raise InvalidInput(_MALFORMED)
     if not url.strip():
         raise InvalidInput("No database is named; set DATABASE_URL, or run `holdkeeper dev` to get a local one.")
     try:
         given = {name: str(value) for name, value in conninfo_to_dict(url.strip()).items()}
+        for host in given.get("host", "").split(","):
+            if not host.startswith(("/", "@")):
+                host.encode("idna")  # as the look-up will, which raises no error of the driver's
     except (psycopg.ProgrammingError, UnicodeError):
         raise InvalidInput(_MALFORMED) from None
 
-    # An unescaped @ or / spills the password into these fields, which connection errors print.
     ports = [port for port in given.get("port", "").split(",") if port]
-    has_spilled = "@" in given.get("host", "")[1:] or "@" in given.get("dbname", "")
+    has_spilled = "@" in given.get("host", "")[1:] or "://" in given.get("dbname", "")
     if not given or has_spilled or not all(port.isdecimal() and 0 < int(port) < 65536 for port in ports):
         raise InvalidInput(_MALFORMED)
 

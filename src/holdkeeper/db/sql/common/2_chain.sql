@@ -13,7 +13,7 @@ CREATE OR REPLACE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON hol
 -- `upto` is the newest change that had committed when the caller began; `more` says that some of those remain.
 CREATE OR REPLACE FUNCTION holdkeeper.seal(
     INOUT upto bigint DEFAULT NULL, OUT more boolean, OUT seq bigint, OUT chain text
-) LANGUAGE plpgsql AS $$
+) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$  -- or sealers whose clients have given up would pile up
 DECLARE
     most_changes CONSTANT integer := 2000;
     sealed holdkeeper.audit[] := '{}';

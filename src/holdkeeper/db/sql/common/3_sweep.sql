@@ -8,13 +8,16 @@ RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The first `wanted` lapsed holds that nobody has locked, in id order. Those that failed before come last in line.
+-- With sorting off, stale statistics cannot lead the planner to an index that has the live holds first.
 CREATE OR REPLACE FUNCTION holdkeeper.choose_lapsed(
     wanted integer, cutoff timestamptz, renewable_before timestamptz, locked_budgets text[]
-) RETURNS uuid[] LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
+) RETURNS uuid[] LANGUAGE plpgsql SET lock_timeout = '1s' SET enable_sort = off AS $$
 DECLARE
     prefixes CONSTANT text[] := ARRAY(SELECT prefix FROM holdkeeper.policy);
     chosen uuid[];
 BEGIN
+    -- A table that takes no writes just now, as while an index is built, is no fault of any hold.
+    LOCK TABLE @host@.cost_ledger_hold IN ROW EXCLUSIVE MODE;
     chosen := ARRAY(
         SELECT hold.id FROM @host@.cost_ledger_hold hold
         WHERE hold.state = 'held' AND hold.expires_at < cutoff
@@ -39,7 +42,7 @@ END $$;
 -- Expires one hold; false if it is locked or no longer due. It waits for no row: a budget that is locked
 -- raises HK001, with its name as the detail.
 CREATE OR REPLACE FUNCTION holdkeeper.expire_hold(hold_id uuid, tick_id text, renewable_before timestamptz)
-RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '1s' AS $$
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     hold record;
     budget_name text;
@@ -123,6 +126,7 @@ DECLARE
     stop_at CONSTANT timestamptz := clock_timestamp() + most_seconds * interval '1 s';
     cutoff CONSTANT timestamptz := holdkeeper.clock();
     patience_ms double precision := 900;
+    other_lock_ms integer := 256;  -- for a lock that a host's trigger wants; halved each time that it runs out
     locked_budgets text[] := '{}';
     attempts integer := 0;
     wanted integer;
@@ -153,6 +157,7 @@ BEGIN
                 BEGIN
                     -- A deferred trigger would otherwise fail at the commit, where nothing can catch it.
                     SET CONSTRAINTS ALL IMMEDIATE;
+                    ignored := set_config('lock_timeout', other_lock_ms::text, true);
                     IF has_waited THEN
                         -- A share of what is left, so that budgets locked for long leave some for busy ones.
                         wait_began := clock_timestamp();
@@ -176,7 +181,10 @@ BEGIN
                     WHEN query_canceled THEN
                         expired := array_remove(expired, hold_id);
                         EXIT rounds;
-                    WHEN OTHERS THEN
+                    WHEN OTHERS OR assert_failure THEN
+                        IF SQLSTATE = '55P03' THEN
+                            other_lock_ms := greatest(other_lock_ms / 2, 1);
+                        END IF;
                         PERFORM holdkeeper.note_expiry_failure(hold_id, SQLERRM);
                         failures := failures || jsonb_build_object(hold_id, SQLERRM);
                         attempts := attempts + 1;
@@ -196,15 +204,16 @@ BEGIN
     SELECT * INTO seal_upto, seal_more, head_seq, head_chain FROM holdkeeper.seal();
 END $$;
 
--- Lapsed holds that are still to expire.
+-- Lapsed holds that are still to expire. The order only picks the index, as in choose_lapsed.
 CREATE OR REPLACE FUNCTION holdkeeper.backlog(OUT pending bigint, OUT oldest_pending_seconds double precision)
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     prefixes CONSTANT text[] := ARRAY(SELECT prefix FROM holdkeeper.policy);
     at CONSTANT timestamptz := holdkeeper.clock();
 BEGIN
     SELECT count(*), extract(epoch FROM at) - extract(epoch FROM min(expires_at) FILTER (WHERE isfinite(expires_at)))
     INTO pending, oldest_pending_seconds
-    FROM @host@.cost_ledger_hold hold
-    WHERE state = 'held' AND expires_at < at AND NOT holdkeeper.is_covered(hold, prefixes);
+    FROM (SELECT expires_at FROM @host@.cost_ledger_hold hold
+          WHERE state = 'held' AND expires_at < at AND NOT holdkeeper.is_covered(hold, prefixes)
+          ORDER BY expires_at) lapsed;
 END $$;

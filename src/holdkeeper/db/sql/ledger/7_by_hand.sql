@@ -9,6 +9,8 @@ DECLARE
         holdkeeper.amount_problem('estimated_usd', NEW.estimated_usd),
         CASE WHEN NEW.state NOT IN ('held', 'reconciled', 'refunded', 'expired')
              THEN 'state must be held, reconciled, refunded or expired.' END,
+        CASE WHEN NEW.created_at NOT BETWEEN '0002-01-01' AND '9999-01-01'
+             THEN 'created_at must be a real date; leave it out for the present time.' END,
         CASE WHEN NEW.expires_at NOT BETWEEN '0002-01-01' AND '9999-01-01'
              THEN 'expires_at must be a real date; leave it NULL for a hold that no clock closes.' END);
 BEGIN
