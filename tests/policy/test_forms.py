@@ -107,7 +107,7 @@ def test_a_closure_is_sent_as_it_is_at_each_call(reserve, verdicts):
         ("missing.sql", "No such file.*missing.sql"),
         (42, "not callable"),
         ((asyncio, "decide"), "asyncio:decide"),
-        (lambda hold, lock=threading.Lock(): Release(), "cannot be pickled.*lock"),
+        (partial(lambda lock, hold: Release(), threading.Lock()), "cannot be pickled.*lock"),
     ],
 )
 def test_a_reconciler_that_cannot_be_loaded_is_refused_with_the_cause(verdicts, write, reconciler, cause):

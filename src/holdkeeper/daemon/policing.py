@@ -7,6 +7,7 @@ from contextlib import suppress
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, error_fields
 from holdkeeper.db.connection import Database
+from holdkeeper.db.threads import in_background
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.model import Outcome
 from holdkeeper.policy import cover
@@ -16,6 +17,7 @@ from holdkeeper.policy.runner import Runner
 from holdkeeper.policy.selection import Selection
 from holdkeeper.values import printable
 
+_CHECK_SECONDS = 15
 _NOTE_EVERY_SECONDS = 5
 
 
@@ -26,15 +28,19 @@ class Policing:
         self._database = Database(url, most_queries=1)
         self._policy = prepare(reconciler, self._database, state.settings.policy_timeout)
         self._runner = Runner()
+        self._is_checked = False
         self._counts: Counter[str] = Counter()  # of this pass
         self._unnoted_failures = 0
         self._error: str | None = None  # the last of this pass
         self._noted_at = 0.0
 
     def check(self) -> None:
-        """Refuse a policy that cannot be loaded. One that needs the database to load is tried again later."""
-        with suppress(Unavailable):
-            self._runner.check(self._policy)
+        """Refuse a policy that cannot be loaded. Ticks wait for this, so one that hangs is left to fail its passes."""
+        if not self._is_checked:
+            with suppress(Unavailable):
+                with suppress(TimeoutError):
+                    in_background("policy-check", lambda: self._runner.check(self._policy)).result(_CHECK_SECONDS)
+                self._is_checked = True
 
     def record_cover(self) -> None:
         self.check()  # the database may have been away the first time
@@ -77,8 +83,8 @@ class Policing:
         self._counts[outcome.outcome] += 1
         self._state.metrics.count_outcome(outcome)
         if outcome.is_failure:
-            last_line = (detail or "").strip().rpartition("\n")[2]
-            self._count_failure(f"{outcome.reason}: {last_line}")
+            cause = (detail or "").partition("\n")[0]
+            self._count_failure(f"{outcome.reason}: {cause}")
         if time.monotonic() > self._noted_at + _NOTE_EVERY_SECONDS:
             self._note(ends_clean_pass=False)
 

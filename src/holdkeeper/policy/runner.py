@@ -180,7 +180,7 @@ class Runner:
             word, detail = worker.exchange(policy.loader, _LOAD_SECONDS)
             if word != "loaded":
                 self._retire(worker)
-                cause = " ".join(str(detail).split()).rstrip(".")
+                cause = str(detail).rstrip(".")
                 if word == "unavailable":
                     raise Unavailable(f"{cause}.")
                 raise InvalidInput(f"The reconciler {policy.name} cannot be loaded ({cause}); correct it or its name.")

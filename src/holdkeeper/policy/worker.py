@@ -21,6 +21,7 @@ from holdkeeper.policy.processes import kill_tree
 from holdkeeper.policy.sql_policy import UnusableRows
 from holdkeeper.values import to_amount, without_passwords
 
+_MOST_CAUSE_CHARACTERS = 500
 _MOST_TRACEBACK_CHARACTERS = 8000
 
 
@@ -68,10 +69,14 @@ def _serve(channel: Connection) -> None:
         try:
             decide = _load(request)
         except BaseException as error:
-            cause = str(error) if isinstance(error, HoldkeeperError) else f"{type(error).__name__}: {error}"
-            _reply(channel, "unavailable" if isinstance(error, Unavailable) else "unloadable", cause)
+            _reply(channel, "unavailable" if isinstance(error, Unavailable) else "unloadable", _cause(error))
         else:
             _reply(channel, "loaded", None)
+
+
+def _cause(error: BaseException) -> str:
+    text = str(error) if isinstance(error, HoldkeeperError) else f"{type(error).__name__}: {error}"
+    return " ".join(text.split())
 
 
 def _load(loader: bytes) -> Callable[[Hold], object]:
@@ -93,8 +98,10 @@ def _ask(decide: Callable[[Hold], object], hold: Hold, loop: asyncio.Runner) -> 
         decision = decide(hold)
         if inspect.isawaitable(decision):
             decision = loop.run(_awaited(decision))
-    except BaseException:
-        return "callback_exit", without_passwords(traceback.format_exc())[-_MOST_TRACEBACK_CHARACTERS:]
+    except BaseException as error:
+        # The cause has the first line, which is what `status` shows.
+        cause, trace = without_passwords(_cause(error)), without_passwords(traceback.format_exc())
+        return "callback_exit", f"{cause[:_MOST_CAUSE_CHARACTERS]}\n{trace[-_MOST_TRACEBACK_CHARACTERS:]}"
     match decision:
         case Keep():
             return "keep", None
