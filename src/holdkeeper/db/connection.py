@@ -34,8 +34,16 @@ _MOST_IDLE_CONNECTIONS = 6
 _WATCH_SECONDS = 0.05
 _RECHECK_SCHEMA_SECONDS = 5
 
-_CHECK = f"SELECT current_setting('transaction_isolation'), * FROM ({schema.INSTALLATION_QUERY}) installed"
-_READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL DateStyle = ISO; "
+# At a stricter isolation level, whoever waits for a lock fails on winning it. Without warnings, a commit that the
+# standby did not confirm looks like any other.
+_CHECK = f"""
+    SELECT current_setting('transaction_isolation') = 'read committed'
+           AND current_setting('client_min_messages') <> 'error', *
+    FROM ({schema.INSTALLATION_QUERY}) installed"""
+_OVERRIDE_DEFAULTS = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
+    "SET LOCAL DateStyle = ISO; "  # its results come as text
+)
 
 
 def retry_pause(failures: int) -> float:
@@ -51,7 +59,7 @@ class _Link:
         self.deadline = math.inf
         self.trouble: str | None = None
         self.kind: schema.Kind = "ledger"
-        self.isolation = "read committed"
+        self.has_good_defaults = True
         self.checked_at = -math.inf
         connection.add_notice_handler(self._on_notice)
 
@@ -68,19 +76,18 @@ class _Link:
 
     def check_schema(self) -> None:
         try:
-            [(self.isolation, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
+            [(self.has_good_defaults, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
 
     def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
-        if self.isolation == "read committed":
+        if self.has_good_defaults:
             return self.connection.cursor(row_factory=row_factory, binary=True).execute(query, params).fetchall()
-        # At a stricter level, whoever waits for a lock fails on winning it. This is one message, so that a client
-        # that stalls cannot leave the transaction open.
+        # One message, so that a client that stalls cannot leave the transaction open.
         cursor = psycopg.ClientCursor(self.connection, row_factory=row_factory)
-        cursor.execute(_READ_COMMITTED + query, params)
+        cursor.execute(_OVERRIDE_DEFAULTS + query, params)
         while cursor.nextset():
             pass
         return cursor.fetchall()
