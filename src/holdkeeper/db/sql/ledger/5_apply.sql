@@ -1,5 +1,8 @@
 -- The one function that moves money for callers. It takes a batch, locks its rows, applies the calls in order to
 -- copies in memory, and writes each table once. Single calls are batches of one.
+--
+-- No statement here leaves the planner a join. A connection keeps its plans, and a join that was planned while its
+-- table was small reads all of it.
 
 -- NULL if the call is new; otherwise the status of its repeat.
 CREATE OR REPLACE FUNCTION holdkeeper.repeat_status(call holdkeeper.call, tenant text) RETURNS text
@@ -11,10 +14,10 @@ BEGIN
         FROM holdkeeper.receipt WHERE (reference, tenant_id, op) = (call.reference, tenant, call.op));
 END $$;
 
--- Writes each table once. `charged` is what the batch charged to each of `budgets`.
+-- Writes each table once. The arguments are apply()'s variables of the same names.
 CREATE OR REPLACE FUNCTION holdkeeper.save(
     changes holdkeeper.change[], budgets holdkeeper.budget[], charged numeric[],
-    stored_holds @host@.cost_ledger_hold[], new_holds @host@.cost_ledger_hold[], at timestamptz
+    holds @host@.cost_ledger_hold[], hold_ids uuid[], stored_count integer, at timestamptz
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF changes <> '{}' THEN
@@ -25,9 +28,9 @@ BEGIN
         FROM unnest(changes);
 
         -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
-        UPDATE holdkeeper.budget SET
-            cap = new.cap, held = new.held, spent = new.spent, first_day = new.first_day, end_day = new.end_day
-        FROM unnest(budgets) new WHERE budget.tenant_id = new.tenant_id;
+        INSERT INTO holdkeeper.budget SELECT * FROM unnest(budgets)
+        ON CONFLICT (tenant_id) DO UPDATE SET (cap, held, spent, first_day, end_day) =
+            (excluded.cap, excluded.held, excluded.spent, excluded.first_day, excluded.end_day);
     END IF;
 
     IF charged <> '{}' THEN
@@ -40,16 +43,18 @@ BEGIN
         ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = day.spent_usd + excluded.spent_usd;
     END IF;
 
-    IF stored_holds <> '{}' THEN
-        UPDATE @host@.cost_ledger_hold hold SET
-            estimated_usd = new.estimated_usd, actual_usd = new.actual_usd, state = new.state,
-            expires_at = new.expires_at, reconciled_at = new.reconciled_at, refunded_at = new.refunded_at,
-            refund_reason = new.refund_reason, charged = new.charged, given_back = new.given_back,
-            settled_at = new.settled_at, version = new.version
-        FROM unnest(stored_holds) new WHERE hold.id = new.id AND hold.version <> new.version;
+    IF stored_count > 0 THEN
+        UPDATE @host@.cost_ledger_hold hold SET (
+            estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
+            given_back, settled_at, version
+        ) = (
+            SELECT estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, new.charged,
+                   given_back, settled_at, version
+            FROM unnest(ARRAY[holds[array_position(hold_ids, hold.id)]]) new)
+        WHERE id = ANY (hold_ids[:stored_count]) AND version <> (holds[array_position(hold_ids, id)]).version;
     END IF;
-    IF new_holds <> '{}' THEN
-        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(new_holds);
+    IF stored_count < cardinality(holds) THEN
+        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(holds[stored_count + 1:]);
     END IF;
     RETURN true;
 END $$;
@@ -127,8 +132,9 @@ BEGIN
     -- Only now: whoever takes a reference holds its tenant's lock.
     IF has_reserve THEN
         FOR stepped IN
-            SELECT asked.ordinality AS n, hold.id FROM unnest(calls) WITH ORDINALITY asked
-            JOIN @host@.cost_ledger_hold hold ON (idempotency_key, tenant_id) = (asked.reference, asked.tenant)
+            SELECT asked.ordinality AS n, hold.id FROM unnest(calls) WITH ORDINALITY asked, LATERAL (
+                SELECT id FROM @host@.cost_ledger_hold
+                WHERE (idempotency_key, tenant_id) = (asked.reference, asked.tenant) LIMIT 1) hold
             WHERE asked.op = 'reserve'
         LOOP
             targets[stepped.n] := stepped.id;
@@ -301,5 +307,5 @@ BEGIN
     END LOOP;
 
     -- 4. Write.
-    ignored := holdkeeper.save(changes, budgets, charged, holds[:stored_count], holds[stored_count + 1:], at);
+    ignored := holdkeeper.save(changes, budgets, charged, holds, hold_ids, stored_count, at);
 END $$;
