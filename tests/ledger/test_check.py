@@ -1,0 +1,75 @@
+"""`check` catches each kind of tampering. The mixed load in test_races.py runs it under traffic."""
+
+from datetime import date
+
+import pytest
+from support import sql
+from support.books import expire, problems, spend, wait_for_lock_waiters
+
+from holdkeeper import Unavailable
+from holdkeeper.db.connection import Database
+from holdkeeper.reports import budgets
+
+UNGUARDED = "ALTER TABLE holdkeeper.audit DISABLE TRIGGER USER;"
+
+
+@pytest.fixture
+def books(ledger, url):
+    ledger.set_budget("wallet", prepaid=True, also=["acme"])
+    ledger.grant("wallet", 50, reference="r")
+    ledger.adjust("wallet", 1, reference="r")
+    ledger.refund(spend(ledger, 7, "wallet", reference="done").id, 2, reference="r")
+    expire(ledger, ledger.reserve("wallet", 3, ttl=60, reference="dead"))
+    ledger.reserve("wallet", 10, ttl=None, reference="open")
+    assert problems(url) == []
+
+
+@pytest.mark.parametrize(
+    ("tampering", "found"),
+    [
+        ("UPDATE holdkeeper.budget SET held = 9", "'acme' has held 9, but its holds add up to 10."),
+        ("UPDATE holdkeeper.budget SET spent = 0", "'acme' has spent this period 0, but its days add up to 6."),
+        ("UPDATE holdkeeper.budget SET cap = 60", "'wallet' has cap 60, but its audit records add up to 50."),
+        ("UPDATE holdkeeper.budget SET cap = NULL", "'acme' has cap Infinity, but its audit records add up to 100."),
+        ("DELETE FROM holdkeeper.budget", "'acme' has cap 0"),
+        ("UPDATE cost_ledger SET spent_usd = 6.000000000001", "has spent 6.000000000001, but its holds add up to 6."),
+        ("DELETE FROM cost_ledger", "has spent 0, but its audit records add up to 6."),
+        ("UPDATE cost_ledger SET period = period - 40", "'acme' has spent this period 6, but its days add up to 0."),
+        ("DELETE FROM holdkeeper.charge WHERE kind = 'refund'", "has spent 6, but its charges add up to 8."),
+        ("UPDATE cost_ledger_hold SET state = 'held' WHERE state = 'expired'", "held 10, but its holds add up to 13."),
+        ("UPDATE cost_ledger_hold SET charged = 2 WHERE charged = 7", "has spent 6, but its holds add up to 1."),
+        ("UPDATE cost_ledger_hold SET also = '{}'", "'acme' has held 10, but its holds add up to 0."),
+        ("DELETE FROM cost_ledger_hold WHERE state = 'reconciled'", "has spent 6, but its holds add up to 1."),
+        (
+            "DELETE FROM cost_ledger_hold WHERE state = 'held'; UPDATE holdkeeper.budget SET held = 0",
+            "has held 0, but its audit records add up to 10.",
+        ),
+        (UNGUARDED + """UPDATE holdkeeper.audit SET extra = extra || '{"amount_usd": "x"}' WHERE seq = 3""", "seq 3"),
+        (UNGUARDED + "DELETE FROM holdkeeper.audit WHERE seq = 4", "seq 4"),
+        (UNGUARDED + "DELETE FROM holdkeeper.audit WHERE seq > 9", "seq 10"),
+    ],
+)
+def test_tampering_is_caught(books, url, tampering, found):
+    sql(url, tampering)
+    assert found in " ".join(problems(url))
+
+
+def test_a_record_that_was_dropped_before_its_seal_is_missed(ledger, url):
+    ledger.reserve("acme", 10, ttl=None)
+    sql(url, "DELETE FROM holdkeeper.audit_pending WHERE kind = 'hold_reserved'")
+    assert problems(url) == ["Budget 'acme' has held 10, but its audit records add up to 0."]
+
+
+def test_on_a_gateways_database_only_the_chain_is_checked(gateway_url):
+    assert problems(gateway_url) == []
+
+
+@pytest.mark.parametrize("report", ["check", "spend"])
+def test_a_long_report_that_loses_its_connection_says_so_at_once(ledger, url, connect, background, report):
+    connect().execute("LOCK holdkeeper.charge")
+    with Database(url) as database:
+        reports = {"check": lambda: problems(url), "spend": lambda: budgets.spend(database, date.min, date.max)}
+        running = background.submit(reports[report])
+        wait_for_lock_waiters(url)
+        sql(url, "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event_type = 'Lock'")
+        assert isinstance(running.exception(30), Unavailable)
