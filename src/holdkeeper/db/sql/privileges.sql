@@ -13,8 +13,14 @@ DECLARE
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
         '{clock, reserved, net_cost, is_covered, local_day, available, in_period, day_start, reach}';
+    owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
+    has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
+    host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;
+    apps regrole[];
+    daemons regrole[];
     routine record;
-    grantee record;
+    role_name text;
+    granted regrole;
 BEGIN
     FOR routine IN
         SELECT oid::regprocedure AS signature FROM pg_proc
@@ -27,28 +33,57 @@ BEGIN
             ' SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off'
             ' SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off', routine.signature);
     END LOOP;
-    REVOKE ALL ON ALL ROUTINES IN SCHEMA holdkeeper FROM PUBLIC;
-
-    -- A role is known by a function that only its kind may call.
-    FOR grantee IN
-        SELECT acl.grantee::regrole::text AS name, proname = 'apply' AS is_app
-        FROM pg_proc, aclexplode(proacl) acl
-        WHERE pronamespace = 'holdkeeper'::regnamespace AND proname IN ('apply', 'expire_hold') AND acl.grantee <> proowner
-        UNION SELECT quote_ident(unnest(current_setting('holdkeeper.new_app_roles')::text[])), true
-        UNION SELECT quote_ident(unnest(current_setting('holdkeeper.new_daemon_roles')::text[])), false
+    -- PL/pgSQL keeps the types that it found on a connection's first call, also for later calls with the owner's rights.
+    FOR routine IN
+        SELECT pg_proc.oid::regprocedure AS signature FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
+        WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (for_reading) AND lanname = 'plpgsql'
     LOOP
-        EXECUTE format('GRANT USAGE ON SCHEMA holdkeeper TO %s', grantee.name);
-        EXECUTE format('GRANT SELECT ON ALL TABLES IN SCHEMA holdkeeper TO %s', grantee.name);
-        IF (SELECT kind = 'ledger' FROM holdkeeper.installation) THEN
-            EXECUTE format($grant$GRANT USAGE ON SCHEMA @host@ TO %s$grant$, grantee.name);
-            EXECUTE format($grant$GRANT SELECT ON @host@.cost_ledger, @host@.cost_ledger_hold TO %s$grant$, grantee.name);
+        EXECUTE format('ALTER FUNCTION %s SET search_path = pg_catalog, pg_temp', routine.signature);
+    END LOOP;
+
+    -- A role is known by a grant on one column: `kind` for an application, `version` for a daemon. That follows
+    -- a rename and a restore, and unlike a grant on a table or a function, it never comes from default privileges.
+    SELECT array_agg(grantee) FILTER (WHERE attname = 'kind'), array_agg(grantee) FILTER (WHERE attname = 'version')
+    INTO apps, daemons
+    FROM pg_attribute, aclexplode(attacl) WHERE attrelid = 'holdkeeper.installation'::regclass AND grantee <> 0;
+    apps := apps || ARRAY(
+        SELECT oid::regrole FROM pg_roles WHERE rolname = ANY (current_setting('holdkeeper.new_app_roles')::text[]));
+    daemons := daemons || ARRAY(
+        SELECT oid::regrole FROM pg_roles WHERE rolname = ANY (current_setting('holdkeeper.new_daemon_roles')::text[]));
+
+    -- Take back all that was given unasked, or by an earlier release. The owner's own grants to other roles stay.
+    FOR role_name IN
+        SELECT 'PUBLIC' UNION SELECT quote_ident(rolname) FROM pg_roles
+        WHERE oid <> owner AND rolname <> current_user
+          AND (oid = ANY (apps || daemons) OR oid IN (SELECT grantee FROM pg_default_acl, aclexplode(defaclacl)))
+    LOOP
+        EXECUTE format(
+            'REVOKE ALL ON SCHEMA holdkeeper FROM %1$s CASCADE;'
+            'REVOKE ALL ON ALL TABLES IN SCHEMA holdkeeper FROM %1$s CASCADE;'
+            'REVOKE ALL ON ALL SEQUENCES IN SCHEMA holdkeeper FROM %1$s CASCADE;'
+            'REVOKE ALL ON ALL ROUTINES IN SCHEMA holdkeeper FROM %1$s CASCADE', role_name);
+        IF has_ledger THEN
+            EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', host_tables, role_name);
+        END IF;
+    END LOOP;
+
+    FOREACH granted IN ARRAY apps || daemons LOOP
+        EXECUTE format('GRANT USAGE ON SCHEMA holdkeeper TO %s', granted);
+        EXECUTE format('GRANT SELECT ON ALL TABLES IN SCHEMA holdkeeper TO %s', granted);
+        EXECUTE format('GRANT SELECT (%s) ON holdkeeper.installation TO %s', concat_ws(
+            ', ', CASE WHEN granted = ANY (apps) THEN 'kind' END, CASE WHEN granted = ANY (daemons) THEN 'version' END),
+            granted);
+        IF has_ledger THEN
+            EXECUTE format($grant$GRANT USAGE ON SCHEMA @host@ TO %s$grant$, granted);
+            EXECUTE format('GRANT SELECT ON %s TO %s', host_tables, granted);
         END IF;
         FOR routine IN
             SELECT oid::regprocedure AS signature FROM pg_proc
             WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (
-                for_reading || for_both || CASE WHEN grantee.is_app THEN for_apps ELSE for_daemons || '{sweep}' END)
+                for_reading || for_both || CASE WHEN granted = ANY (apps) THEN for_apps END
+                || CASE WHEN granted = ANY (daemons) THEN for_daemons || '{sweep}' END)
         LOOP
-            EXECUTE format('GRANT EXECUTE ON ROUTINE %s TO %s', routine.signature, grantee.name);
+            EXECUTE format('GRANT EXECUTE ON ROUTINE %s TO %s', routine.signature, granted);
         END LOOP;
     END LOOP;
 END $$;
