@@ -2,30 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
-
-from psycopg import sql
 
 from holdkeeper.audit.record import FIELDS, Head, Record
-from holdkeeper.db.connection import Connection, Database
+from holdkeeper.db.connection import Database
 
 _PAGE_RECORDS = 1000
-# At a stricter level, a sealer fails when another goes first. One message, so no client can stall holding the head.
-_SEAL = sql.SQL("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT * FROM holdkeeper.seal({}::bigint)")
 
 
 def seal(database: Database, upto: int | None = None, between_batches: Callable[[], object] = lambda: None) -> Head:
     """Seal every change that has committed by now (or up to a mark from an earlier seal), and return the head."""
-
-    def seal_batch(connection: Connection) -> list[tuple[Any, ...]]:
-        cursor = connection.execute(_SEAL.format(upto))
-        cursor.nextset()
-        return cursor.fetchall()
-
     while True:
-        [(upto, more, *head)] = database.run(seal_batch)
-        if not more:
-            return Head(*head)
+        [row] = database.rows("SELECT * FROM holdkeeper.seal(%s::bigint)", [upto])
+        if not row["more"]:
+            return Head(row["seq"], row["chain"])
+        upto = row["upto"]
         between_batches()
 
 
