@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import psycopg
@@ -193,9 +194,8 @@ def test_a_call_that_waits_for_a_lock_wins_it_on_a_serializable_server(connect, 
 
 def test_20_clients_and_2_sweepers_share_2_server_connections_through_pgbouncer(url, postgres):
     def blocking(url):
-        with Ledger(url, timeout=60) as ledger:
-            for _ in range(200):
-                ledger.settle(ledger.reserve("acme", 1, ttl=600).id, 1)
+        with Ledger(url, timeout=60) as ledger, ThreadPoolExecutor(20) as threads:
+            list(threads.map(lambda _: ledger.settle(ledger.reserve("acme", 1, ttl=600).id, 1), range(200)))
 
     async def awaiting(url):
         async with AsyncLedger(url, timeout=60) as ledger:
@@ -204,8 +204,8 @@ def test_20_clients_and_2_sweepers_share_2_server_connections_through_pgbouncer(
                 async with ledger.hold("acme", 1, ttl=600) as hold:
                     await hold.settle(1)
 
-            for _ in range(10):
-                await asyncio.gather(*(job() for _ in range(20)))
+            for _ in range(4):
+                await asyncio.gather(*(job() for _ in range(50)))
 
     logged = len(postgres.log.read_text())
     with PgBouncer(url, pool_size=2) as pooler, Ledger(pooler.url, timeout=60) as ledger:

@@ -103,6 +103,28 @@ def test_a_reserve_cancelled_after_its_reply_was_lost_is_released_when_a_long_ou
     run(scenario, proxy.url, timeout=1)
 
 
+def test_a_cancelled_reserve_is_released_though_a_repeat_of_it_was_answered_too_late(url, proxy):
+    async def scenario(ledger):
+        proxy.refuse()
+        lost = proxy.lose_reply('"reserve"')
+        task = await begin(ledger.reserve("acme", 10, ttl=None))
+        await until(lost.is_set)
+        await cancel(task)
+        await ends_cancelled(task)
+        batcher = ledger._engine().batcher
+
+        def send_late(lane, batch, send=batcher._send):
+            del batcher._send
+            wait_until(lambda: batch[0].is_done)
+            proxy.heal()
+            send(lane, batch)
+
+        batcher._send = send_late
+        await until(lambda: states(url) == ["refunded"])
+
+    run(scenario, proxy.url, timeout=1)
+
+
 @pytest.mark.parametrize("other_is_first", [True, False])
 def test_a_cancelled_reserve_leaves_a_hold_that_another_caller_has_been_given(url, other_is_first):
     async def scenario(ledger):

@@ -71,7 +71,7 @@ class Ticket:
         self.is_done = False
         self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
-        self.unconfirmed = 0  # attempts that were sent and not answered
+        self.unconfirmed = 0  # attempts that were sent, and not answered in time
         self.result: Result = ()
         self.error: Exception | None = None
         self._latch = threading.Lock()
@@ -201,6 +201,8 @@ class Batcher:
             elif self._open.discard(ticket):
                 ticket.result = result
                 answered.append(ticket)
+            else:
+                ticket.unconfirmed += 1
         _announce(answered)
         if not busy:
             lane.is_stuck = False

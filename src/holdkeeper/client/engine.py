@@ -15,7 +15,7 @@ from holdkeeper.client.batcher import Batcher, Ticket
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.steps import Change, Query, Request
 from holdkeeper.db.connection import Database
-from holdkeeper.db.results import STATUS, Result
+from holdkeeper.db.results import STATUS
 from holdkeeper.db.threads import Patrol, in_background
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.policy.runner import Runner
@@ -120,36 +120,33 @@ class Engine:
     def _undo(self, reserve: Ticket) -> None:
         """Nobody will learn of this reserve's hold, so release it if it turns out to have been taken."""
         reserve.join(self.database.timeout + 1)
+        attempts = [reserve]
         try:
-            if reserve.result:
-                is_taken = reserve.result[STATUS] == "ok"  # not a replay of someone else's
-            elif reserve.unconfirmed or isinstance(reserve.error, Unavailable):
+            if not reserve.result and (reserve.unconfirmed or isinstance(reserve.error, Unavailable)):
                 # An attempt may still be on its way. Once a repeat is answered, that attempt can take nothing.
-                is_taken = self._insist(reserve.call, reserve)[STATUS] == "ok"
-                reserve.unconfirmed += isinstance(reserve.error, Unavailable)
-            else:
-                is_taken = False
+                attempts += self._insist(reserve.call)
+            if not attempts[-1].result or attempts[-1].result[STATUS] != "ok":  # a replay is someone else's
+                return
             # Each repeat raises the hold's version. Beyond ours, another caller has the reference, and needs the hold.
-            for version in range(reserve.unconfirmed + 1 if is_taken else 0):
-                release = {"op": "release", "hold_id": reserve.call["hold_id"], "note": "cancelled"}
-                if self._insist(release | {"seen_version": version})[STATUS] != "changed":
+            release = {"op": "release", "hold_id": reserve.call["hold_id"], "note": "cancelled"}
+            for version in range(1 + sum(attempt.unconfirmed for attempt in attempts)):
+                if self._insist(release | {"seen_version": version})[-1].result[STATUS] != "changed":
                     break
         except HoldkeeperError as error:
             _log.error("A cancelled reserve may have left hold %s open: %s", reserve.call["hold_id"], error)
 
-    def _insist(self, call: dict[str, Any], original: Ticket | None = None) -> Result:
-        """Outlast an outage of any length, until the ledger or the program ends."""
+    def _insist(self, call: dict[str, Any]) -> list[Ticket]:
+        """Outlast any outage, until the ledger or the program ends. The last of the attempts has the answer."""
+        attempts = []
         while True:
-            ticket = Ticket(call)
+            attempts.append(self.batcher.submit(Ticket(call)))
             try:
-                return self.batcher.submit(ticket).wait()
+                attempts[-1].wait()
+                return attempts
             except Unavailable:
                 if self._is_ending:
                     raise
                 time.sleep(0.5)  # a full queue refuses at once
-            finally:
-                if original:
-                    original.unconfirmed += ticket.unconfirmed
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
