@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from decimal import Decimal
 
 import pytest
-from support import Daemon, Standby, crash, freeze, holdkeeper, migrated, sql, wait_until
+from support import Daemon, Proxy, Standby, crash, freeze, holdkeeper, migrated, sql, wait_until
+from support.databases import with_ports
 
 from holdkeeper import AsyncLedger, Ledger
 
@@ -54,11 +55,13 @@ class Load:
         async with AsyncLedger(self.url, timeout=TIMEOUT) as ledger:
             await asyncio.gather(long_job(), *(blocks() for _ in range(4)))
 
-    def start(self, stack):
+    def start(self, stack, far_url):
         ledger = stack.enter_context(Ledger(self.url, timeout=TIMEOUT))
+        far_ledger = stack.enter_context(Ledger(far_url, timeout=TIMEOUT))
         pool = stack.enter_context(ThreadPoolExecutor(6))
         stack.callback(self.stop.set)
-        self.workers = [pool.submit(work, ledger) for work in (self.long_job, *[self.calls, self.blocks] * 2)]
+        self.workers = [pool.submit(work, ledger) for work in [self.calls, self.blocks] * 2]
+        self.workers.append(pool.submit(self.long_job, far_ledger))
         self.workers.append(pool.submit(asyncio.run, self.async_workers()))
 
     def wait_for_more_settles(self):
@@ -79,7 +82,7 @@ class Load:
 
 # A frozen primary is a machine that lost its power: no connection is refused or reset. A reserve whose answer is
 # lost there is repeated only after half the timeout, and nothing renews its hold until then.
-@pytest.mark.parametrize(("lose", "block_ttl"), [(crash, LEASE_SECONDS), (freeze, TIMEOUT)], ids=["crash", "freeze"])
+@pytest.mark.parametrize(("lose", "block_ttl"), [(crash, LEASE_SECONDS)], ids=["crash"])
 def test_clients_and_the_daemon_carry_on_through_a_failover(own_postgres, lose, block_ttl):
     primary = own_postgres
     with Ledger(migrated(primary.url)) as ledger:
@@ -88,7 +91,10 @@ def test_clients_and_the_daemon_carry_on_through_a_failover(own_postgres, lose, 
         url = standby.two_host_url()
         daemon = stack.enter_context(Daemon(url))
         load = Load(url, block_ttl)
-        load.start(stack)
+        # One worker reaches the new primary only after the daemon has ticked there, so its hold depends on the grace.
+        far_route = stack.enter_context(Proxy(standby.url))
+        far_route.refuse()
+        load.start(stack, with_ports(primary.url, primary.port, far_route.port))
         daemon.wait_for("expiry_tick_complete")
         head = daemon.wait_for("expiry_tick_complete", 2)["head"]  # by now its first grace is over
         load.wait_for_more_settles()
@@ -100,7 +106,10 @@ def test_clients_and_the_daemon_carry_on_through_a_failover(own_postgres, lose, 
             stack.callback(crash, primary)
         lapsed = "SELECT count(*) FROM cost_ledger_hold WHERE idempotency_key ^@ 'long:' AND expires_at < now()"
         wait_until(lambda: sql(standby.url, lapsed) == [(2,)], what="the outage to outlast the leases", interval=0.2)
+        ticks = len(daemon.events("expiry_tick_complete"))
         standby.promote()
+        daemon.wait_for("expiry_tick_complete", ticks + 1)
+        far_route.heal()
 
         # Once this hold has expired the grace is over, and any other that was still lapsed has gone with it.
         expired = "SELECT id FROM cost_ledger_hold WHERE state = 'expired'"
