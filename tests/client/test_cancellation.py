@@ -63,6 +63,7 @@ def test_a_reserve_cancelled_on_the_wire_leaves_no_hold_open(url, proxy):
 
     run(scenario, proxy.url)
     assert (totals(url), states(url)) == ((0, 0), ["refunded"])
+    assert sql(url, "SELECT refund_reason FROM cost_ledger_hold") == [("cancelled",)]
 
 
 def test_a_reserve_cancelled_while_it_waits_for_a_lock_leaves_no_hold_open(url):

@@ -163,6 +163,14 @@ def test_any_kind_of_failure_costs_only_its_hold(any_url, body, options):
     assert_expired_once(any_url, [first, last])
 
 
+def test_a_hosts_trigger_finds_its_tables_without_a_schema(any_url):
+    ids = seed(any_url, 2)
+    sql(any_url, "CREATE TABLE seen (id uuid)")
+    add_trigger(any_url, "true", "INSERT INTO seen VALUES (NEW.id)")
+    assert counts(tick(any_url)) == (2, 2, 0)
+    assert sql(any_url, "SELECT id FROM seen ORDER BY id") == [(id,) for id in ids]
+
+
 def test_holds_whose_trigger_waits_for_a_lock_do_not_use_up_the_tick(any_url):
     seed(any_url, ids=range(1, 41), tenant="stuck")
     good = seed(any_url, 5)

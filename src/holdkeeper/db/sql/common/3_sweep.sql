@@ -47,6 +47,7 @@ DECLARE
     hold record;
     budget_name text;
     at timestamptz;
+    ignored text;
 BEGIN
     SELECT h.tenant_id, h.expires_at, holdkeeper.reserved(h) AS reserved, holdkeeper.budgets_of(h) AS budgets INTO hold
     FROM @host@.cost_ledger_hold h, (SELECT ARRAY(SELECT prefix FROM holdkeeper.policy) AS prefixes) cover
@@ -73,6 +74,8 @@ BEGIN
         END IF;
     END LOOP;
 
+    -- A host's trigger may name its tables without a schema. The path is put back when this function returns.
+    ignored := set_config('search_path', $path$pg_catalog, @host@, pg_temp$path$, true);
     UPDATE @host@.cost_ledger_hold SET state = 'expired', refunded_at = at, refund_reason = 'tick_expired'
     WHERE id = hold_id;
     IF NOT FOUND THEN

@@ -98,7 +98,7 @@ BEGIN
         kind := 'hold_released';
         hold.state := 'refunded';
         hold.refunded_at := at;
-        hold.refund_reason := CASE WHEN is_verdict THEN 'policy' ELSE coalesce(call.note, 'released') END;
+        hold.refund_reason := coalesce(call.note, CASE WHEN is_verdict THEN 'policy' ELSE 'released' END);
 
     WHEN 'resize' THEN
         kind := CASE WHEN call.amount <> hold.estimated_usd THEN 'hold_resized' END;
