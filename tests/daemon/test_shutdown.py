@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -35,7 +36,8 @@ def test_ac7_sigterm_in_mid_tick_leaves_no_partial_state(any_url):
 
     sql(any_url, "DROP TRIGGER interfere ON cost_ledger_hold")
     with Daemon(any_url) as successor:
-        assert successor.wait_for("expiry_tick_complete")["holds_succeeded"] == 500 - expired
+        ticks = partial(successor.events, "expiry_tick_complete")  # on a loaded machine, one runs out of time
+        wait_until(lambda: sum(tick["holds_succeeded"] for tick in ticks()) == 500 - expired, timeout=90)
     for kind in ("ai.hold_expired_started", "ai.hold_expired", "ai.hold_expired_completed"):
         assert count_records(any_url, kind) == 500
     holdkeeper(any_url, "check")

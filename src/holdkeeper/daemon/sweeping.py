@@ -49,7 +49,7 @@ class Sweeping:
         # Counting a large backlog after every tick would make draining it quadratic.
         if is_catching_up and time.monotonic() < metrics.counted_at + state.settings.tick_seconds:
             metrics.pending = max(metrics.pending - report.holds_succeeded, 0)
-        else:
+        elif not state.stop.is_set():  # a late touch would bring back the row of a daemon that has signed off
             self._publish()
         metrics.count_tick(seconds, report)
         log.info(
