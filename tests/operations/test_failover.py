@@ -82,7 +82,7 @@ class Load:
 
 # A frozen primary is a machine that lost its power: no connection is refused or reset. A reserve whose answer is
 # lost there is repeated only after half the timeout, and nothing renews its hold until then.
-@pytest.mark.parametrize(("lose", "block_ttl"), [(crash, LEASE_SECONDS)], ids=["crash"])
+@pytest.mark.parametrize(("lose", "block_ttl"), [(crash, LEASE_SECONDS), (freeze, TIMEOUT)], ids=["crash", "freeze"])
 def test_clients_and_the_daemon_carry_on_through_a_failover(own_postgres, lose, block_ttl):
     primary = own_postgres
     with Ledger(migrated(primary.url)) as ledger:

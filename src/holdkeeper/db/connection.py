@@ -22,7 +22,7 @@ from psycopg.rows import RowFactory, dict_row
 from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED, connect_failure, query_failure
 from holdkeeper.db.threads import Patrol, in_background
-from holdkeeper.db.url import connection_options
+from holdkeeper.db.url import connection_options, trying_first
 from holdkeeper.errors import HoldkeeperError, SchemaError, Unavailable
 
 T = TypeVar("T")
@@ -232,9 +232,14 @@ class Database:
         # The driver's own limit is per host, and leaves out the name look-up.
         per_host = 2 if "," in self.options.get("host", "") else math.ceil(min(timeout, 10))
         conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
-        opening = in_background(
-            "connect", lambda: _Link(psycopg.connect(conninfo, autocommit=True, prepare_threshold=None))
-        )
+
+        def connect() -> _Link:
+            connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+            # After a failover, a silent first host would cost every new connection more than a short lease can spare.
+            self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
+            return _Link(connection)
+
+        opening = in_background("connect", connect)
         try:
             return opening.result(max(timeout, 0))
         except psycopg.Error as error:

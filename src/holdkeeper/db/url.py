@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import cycle
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -41,3 +42,12 @@ def connection_options(url: str | None) -> dict[str, str]:
     if "," in given.get("host", ""):
         defaults["target_session_attrs"] = "read-write"  # follow a failover
     return defaults | given | {"client_encoding": "UTF8"}
+
+
+def trying_first(options: dict[str, str], host: str, port: str) -> dict[str, str]:
+    """The same options, with this server ahead of any others."""
+    hosts, ports = options.get("host", "").split(","), options.get("port", "").split(",")
+    if len(hosts) == 1 or "hostaddr" in options:
+        return options
+    servers = sorted(zip(hosts, cycle(ports)), key=lambda server: (server[0], server[1] or port) != (host, port))
+    return options | {"host": ",".join(name for name, _ in servers), "port": ",".join(number for _, number in servers)}
