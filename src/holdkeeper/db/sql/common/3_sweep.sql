@@ -126,7 +126,7 @@ CREATE OR REPLACE PROCEDURE holdkeeper.sweep(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     most_attempts CONSTANT integer := 500;
-    stop_at CONSTANT timestamptz := clock_timestamp() + most_seconds * interval '1 s';
+    stop_at timestamptz;
     cutoff CONSTANT timestamptz := holdkeeper.clock();
     patience_ms double precision := 900;
     other_lock_ms integer := 256;  -- for a lock that a host's trigger wants; halved each time that it runs out
@@ -144,6 +144,8 @@ BEGIN
     failures := '{}';
     COMMIT;
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- and AND CHAIN keeps it so
+    SET LOCAL search_path = pg_catalog, pg_temp;  -- after each commit, since a procedure can have no SET clause
+    stop_at := clock_timestamp() + most_seconds * interval '1 s';
 
     <<rounds>> LOOP
         wanted := most_attempts - attempts;
@@ -151,6 +153,7 @@ BEGIN
         chosen := holdkeeper.choose_lapsed(wanted, cutoff, renewable_before, locked_budgets);
         was_full := coalesce(was_full, cardinality(chosen) = most_attempts);
         COMMIT AND CHAIN;
+        SET LOCAL search_path = pg_catalog, pg_temp;
 
         FOREACH hold_id IN ARRAY chosen LOOP
             EXIT rounds WHEN clock_timestamp() > stop_at;
@@ -195,6 +198,7 @@ BEGIN
                 END;
             END LOOP;
             COMMIT AND CHAIN;
+            SET LOCAL search_path = pg_catalog, pg_temp;
         END LOOP;
         -- Go round again only to refill the places of skipped holds.
         EXIT WHEN attempts = most_attempts OR cardinality(chosen) < wanted;
@@ -204,6 +208,7 @@ BEGIN
     ignored := set_config('synchronous_commit', 'off', true);
     PERFORM holdkeeper.finish_tick(tick_id, expired);
     COMMIT AND CHAIN;
+    SET LOCAL search_path = pg_catalog, pg_temp;
     SELECT * INTO seal_upto, seal_more, head_seq, head_chain FROM holdkeeper.seal();
 END $$;
 
