@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from holdkeeper.cli import audit, budget, health, holds, policy, running
+from holdkeeper.cli import audit, budget, health, holds, policy, running, ui
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.values import printable, without_passwords
@@ -24,6 +24,7 @@ for _command in (running.demo, running.dev, running.migrate, running.run, runnin
 app.command("expiry-status", hidden=True)(health.status)
 app.command()(budget.spend)
 app.command()(policy.reconcile)
+app.command()(ui.ui)
 for _name, _group in {"budget": budget.app, "holds": holds.app, "policy": policy.app, "audit": audit.app}.items():
     app.add_typer(_group, name=_name)
 

@@ -22,13 +22,27 @@ _SPEND = """
     WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C"
 """
 
+# Without a cap there is no fullness. A cap of 0 or less leaves nothing to divide by.
+_FULLNESS = """CASE WHEN cap > 0 THEN (cap - available) / cap
+                    WHEN available < 0 THEN 'Infinity' WHEN available = 0 THEN 1 WHEN available > 0 THEN 0 END"""
+
 
 def list_budgets(database: Database) -> list[BudgetReport]:
     return database.rows("SELECT * FROM holdkeeper.budgets ORDER BY tenant", needs="ledger")
 
 
-def explain_budget(database: Database, tenant: str) -> BudgetReport:
-    """Why is this tenant refused? `binds` is the budget with least available of those that its holds count against."""
+def fullest_budgets(database: Database, *, containing: str = "", limit: int, offset: int = 0) -> list[BudgetReport]:
+    """By the share of the cap that is spent or held, and unlimited ones last. `containing` is part of the name."""
+    return database.rows(
+        f"""SELECT * FROM holdkeeper.budgets WHERE strpos(lower(tenant COLLATE "default"), lower(%s::text)) > 0
+            ORDER BY {_FULLNESS} DESC NULLS LAST, tenant LIMIT %s OFFSET %s""",
+        [to_text(containing, "a name"), limit, offset],
+        needs="ledger",
+    )
+
+
+def find_budget(database: Database, tenant: str) -> BudgetReport:
+    """`binds` is the budget with least available of this one and those that it `counts_against`."""
     [found] = database.rows("SELECT * FROM holdkeeper.balance(%s::text)", [to_text(tenant, "tenant")], needs="ledger")
     raise_refusal(found["status"], found["message"])
     own, *others = database.rows(
@@ -38,8 +52,30 @@ def explain_budget(database: Database, tenant: str) -> BudgetReport:
     )
     limited = [budget for budget in (own, *others) if budget["available"] is not None]
     binds = min(limited, key=lambda budget: budget["available"])["tenant"] if limited else None
-    largest = list_holds(database, tenant=binds or tenant, largest_first=True, limit=_LARGEST_HOLDS)
-    return own | {"counts_against": others, "binds": binds, "largest_holds": largest}
+    return own | {"counts_against": others, "binds": binds}
+
+
+def explain_budget(database: Database, tenant: str) -> BudgetReport:
+    """Why is this tenant refused? The budget, and the `largest_holds` of the one that binds."""
+    found = find_budget(database, tenant)
+    largest = list_holds(database, tenant=found["binds"] or tenant, largest_first=True, limit=_LARGEST_HOLDS)
+    return found | {"largest_holds": largest}
+
+
+def spend_by_day(database: Database, tenant: str, days: int) -> list[dict[str, Any]]:
+    """The `day` and `spent` of each of a budget's latest days by its own calendar, oldest first."""
+    # After a change of time zone, the last day with spend may lie ahead.
+    return database.rows(
+        """SELECT last_day - back AS day, coalesce(daily.spent, 0) AS spent
+           FROM (SELECT greatest(holdkeeper.local_day(budget, holdkeeper.clock()),
+                                 (SELECT max(day) FROM holdkeeper.daily_spend WHERE tenant = %(tenant)s)) AS last_day
+                 FROM holdkeeper.budget WHERE tenant_id = %(tenant)s) latest
+           CROSS JOIN generate_series(0, %(days)s::integer - 1) back
+           LEFT JOIN holdkeeper.daily_spend daily ON tenant = %(tenant)s AND day = last_day - back
+           ORDER BY 1""",
+        {"tenant": to_text(tenant, "tenant"), "days": days},
+        needs="ledger",
+    )
 
 
 def spend(database: Database, first_day: date, last_day: date) -> list[dict[str, Any]]:

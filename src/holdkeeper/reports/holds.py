@@ -17,6 +17,18 @@ HoldReport: TypeAlias = dict[str, Any]
 _COLUMNS = f"{HOLD_COLUMNS}, trim_scale(reserved) AS reserved, trim_scale(net_cost) AS net_cost, covered_by"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
+# One statement, or a change that is sealed between two would be missed.
+_HISTORY = """
+    SELECT seq, NULL::bigint AS id, ts_ns, extra FROM holdkeeper.audit
+    WHERE (extra ->> 'hold_id') COLLATE "C" = %(hold_id)s::text
+    UNION ALL
+    SELECT NULL, id, (extract(epoch FROM at) * 1e9)::bigint, jsonb_strip_nulls(jsonb_build_object(
+        'kind', 'ai.' || kind, 'tenant_id', tenant_id, 'actor', actor, 'role', role, 'policy', policy,
+        'tick_id', tick_id, 'charge_usd', charge::text, 'held_change_usd', held_change::text))
+    FROM holdkeeper.audit_pending WHERE %(with_unsealed)s AND hold_id = %(hold_id)s::uuid
+    ORDER BY seq, id
+"""
+
 
 def list_holds(
     database: Database,
@@ -39,25 +51,28 @@ def list_holds(
     )
 
 
-def search_holds(database: Database, id_or_reference: str, tenant: str | None = None) -> list[HoldReport]:
+def search_holds(
+    database: Database, id_or_reference: str, tenant: str | None = None, *, limit: int = 100, offset: int = 0
+) -> list[HoldReport]:
     """The hold with this id, or else those with this reference, which several tenants may use."""
     hold_id = None
     with suppress(InvalidInput):
         hold_id = to_hold_id(id_or_reference)
     found = _reports(
         database,
-        "(hold_id = %s OR reference = %s) AND coalesce(tenant = %s, true) ORDER BY held_at DESC LIMIT 100",
-        [hold_id, to_text(id_or_reference, "a reference"), tenant and to_text(tenant, "tenant")],
+        "(hold_id = %s OR reference = %s) AND coalesce(tenant = %s, true) "
+        "ORDER BY held_at DESC, hold_id LIMIT %s OFFSET %s",
+        [hold_id, to_text(id_or_reference, "a reference"), tenant and to_text(tenant, "tenant"), limit, offset],
     )
     return [hold for hold in found if hold["id"] == hold_id] or found
 
 
-def history(database: Database, hold_id: UUID) -> list[dict[str, Any]]:
-    """The hold's sealed records, in order: each is the record's `extra`, with `seq`, `at` and `by`."""
-    records = database.rows(
-        """SELECT seq, ts_ns, extra FROM holdkeeper.audit WHERE (extra ->> 'hold_id') COLLATE "C" = %s ORDER BY seq""",
-        [str(hold_id)],
-    )
+def history(database: Database, hold_id: UUID, *, with_unsealed: bool = False) -> list[dict[str, Any]]:
+    """The hold's records, in order: each is the record's `extra`, with `seq`, `at` and `by`.
+
+    `with_unsealed` is for a reader that must not seal. It adds the changes that wait for that, with no `seq`.
+    """
+    records = database.rows(_HISTORY, {"hold_id": str(hold_id), "with_unsealed": with_unsealed})
     return [
         {
             "seq": record["seq"],

@@ -1,0 +1,1 @@
+"""The read-only support page. It needs the extra `ui`."""
