@@ -237,3 +237,12 @@ def test_a_callers_temporary_type_is_never_used_with_the_owners_rights(site, typ
         # These compile two of the functions that a reserve goes on to call.
         app.execute("SELECT holdkeeper.reach('{acme}'), * FROM holdkeeper.budgets")
         assert app.execute("SELECT status FROM holdkeeper.reserve('acme', 1, '60 s', 'r')").fetchone() == ("ok",)
+
+
+def test_an_upgrade_by_a_superuser_leaves_every_function_with_the_owner(postgres):
+    with Site(postgres).grant() as site:
+        sql(site.owner, "DROP FUNCTION holdkeeper.backlog; UPDATE holdkeeper.installation SET functions_sha256 = ''")
+        with Ledger(site.admin) as ledger:
+            ledger.migrate()
+        owners = "SELECT DISTINCT proowner::regrole::text FROM pg_proc WHERE pronamespace = 'holdkeeper'::regnamespace"
+        assert sql(site.admin, owners) == [(site.names["owner"],)]

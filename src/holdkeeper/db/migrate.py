@@ -54,8 +54,10 @@ def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: 
 
 def _migrate(connection: Connection, app_roles: list[str], daemon_roles: list[str]) -> MigrationReport:
     # Not to_regclass, which may answer from a cache that is older than the migration just waited for.
-    found = connection.execute("SELECT FROM pg_tables WHERE (schemaname, tablename) = ('holdkeeper', 'installation')")
-    if not found.rowcount:
+    owner = connection.execute(
+        "SELECT tableowner FROM pg_tables WHERE (schemaname, tablename) = ('holdkeeper', 'installation')"
+    ).fetchone()
+    if owner is None:
         kind, host = _survey(connection)
         version, oldest_client, installed_sha256 = 0, 0, ""
     else:
@@ -74,6 +76,8 @@ def _migrate(connection: Connection, app_roles: list[str], daemon_roles: list[st
         connection.execute(script.replace("@host@", sql.Identifier(host).as_string(connection)))
 
     connection.execute("SET LOCAL search_path = pg_catalog, pg_temp")
+    if owner:  # or the new functions of a superuser's upgrade would run as a superuser
+        connection.execute("SELECT set_config('role', %s, true) WHERE pg_has_role(%s, 'MEMBER')", owner * 2)
     # The files refer to each other in both directions.
     connection.execute("SET LOCAL check_function_bodies = off")
     for number in range(version + 1, schema.VERSION + 1):
