@@ -136,6 +136,27 @@ def test_a_retry_undoes_no_later_call(connect, proxy, op):
     assert (balance.held if op == "resize" else balance.cap) == 7
 
 
+@pytest.mark.parametrize("op", ["resize", "set_budget"])
+def test_a_call_that_the_network_held_back_past_its_deadline_undoes_no_later_call(connect, url, proxy, op):
+    ledger, other = connect(f"{proxy.url}?application_name=delayed", timeout=1), connect()
+    hold = ledger.reserve("acme", 1, ttl=None)
+
+    def change(client, to):
+        return client.resize(hold.id, to) if op == "resize" else client.set_budget("acme", cap=to)
+
+    proxy.silence()
+    with pytest.raises(Unavailable):
+        change(ledger, 5)
+    change(other, 7)
+    [(delayed,)] = sql(
+        url, "SELECT pid FROM pg_stat_activity WHERE application_name = 'delayed' AND datname = current_database()"
+    )
+    proxy.heal()
+    wait_until(lambda: not sql(url, "SELECT 1 FROM pg_stat_activity WHERE pid = %s", delayed))
+    balance = other.balance("acme")
+    assert (balance.held if op == "resize" else balance.cap) == 7
+
+
 def test_a_call_that_gave_up_on_a_lock_says_so(connect, url):
     with locked(url, "acme"), unavailable_after(1) as raised:
         connect(timeout=1).reserve("acme", 1, ttl=60)

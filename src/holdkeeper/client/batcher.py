@@ -35,6 +35,7 @@ _STUCK_PATIENCE_MS = 250
 _POLL_SECONDS = 0.02
 _GIVE_WAY_SECONDS = 1  # how long a stuck budget goes without a lane when they are scarce
 _RENEWAL_SECONDS = 2
+_FIRST_ATTEMPT_SECONDS = 5
 _IDLE_SECONDS = 5
 
 _APPLY = "SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text)"
@@ -171,10 +172,15 @@ class Batcher:
 
     def _send(self, lane: _Lane, batch: list[Ticket]) -> None:
         waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
+        # Longer each time, in case the database is not silent but slow.
+        seconds = min(lane.attempt_seconds, _FIRST_ATTEMPT_SECONDS * (1 + batch[0].unconfirmed))
         link = None
         try:
-            calls = _encode([ticket.call for ticket in batch])
-            with self._database.link(lane.attempt_seconds, "ledger") as link:
+            with self._database.link(seconds, "ledger") as link:
+                for ticket in batch:
+                    if ticket.call["op"] == "resize":
+                        ticket.call["not_after"] = link.server_time(ticket.deadline)
+                calls = _encode([ticket.call for ticket in batch])
                 results = link.fetch(_APPLY, (calls, *waiting), tuple_row)
         except Unavailable as error:
             lane.failures += 1

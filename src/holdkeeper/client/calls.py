@@ -66,6 +66,7 @@ def reserve_call(
 class Calls:
     _actor: str | None = None  # who the audit records name; the database's default is "application"
     _lock_patience_ms: int | None = None
+    _not_after: object = None
 
     @operation
     def set_budget(
@@ -91,8 +92,15 @@ class Calls:
         if cap is not Unchanged.VALUE:
             settings["cap"] = None if cap is None else str(to_amount(cap, "cap"))
         [row] = yield Query(
-            "SELECT * FROM holdkeeper.set_budget(%s::text, %s::jsonb, %s::text, %s::text, %s::integer)",
-            [to_text(tenant, "tenant"), json.dumps(settings), new_id(), self._actor, self._lock_patience_ms],
+            "SELECT * FROM holdkeeper.set_budget(%s::text, %s::jsonb, %s::text, %s::text, %s::int, %s::float8)",
+            [
+                to_text(tenant, "tenant"),
+                json.dumps(settings),
+                new_id(),
+                self._actor,
+                self._lock_patience_ms,
+                self._not_after,
+            ],
         )
         return balance_from(accepted(list(row.values())))
 

@@ -14,7 +14,7 @@ from holdkeeper.client.calls import Calls, Unchanged, reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, describe_call, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
-from holdkeeper.db.connection import Database
+from holdkeeper.db.connection import DEADLINE, Database
 from holdkeeper.db.migrate import migrate
 from holdkeeper.db.results import Result, hold_from_view
 from holdkeeper.db.threads import in_background
@@ -34,6 +34,7 @@ _MOST_UNCONFIRMED_IDS = 10_000
 class _Ledger(Calls, Generic[Block]):
     _block: type[Block]
     _lock_patience_ms = 250  # then the call is retried, so that it gives up its connection in between
+    _not_after = DEADLINE
 
     def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:
         """Connect, when first needed, to `url` or DATABASE_URL. Calls retry an outage for `timeout` seconds."""

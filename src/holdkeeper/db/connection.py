@@ -30,6 +30,9 @@ Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
 Needs: TypeAlias = Literal["nothing", "sweeper", "ledger"]
 
+# In a list of parameters for `rows`: when its caller gives up, in seconds on the server's clock.
+DEADLINE = object()
+
 _MOST_IDLE_CONNECTIONS = 6
 _WATCH_SECONDS = 0.05
 _RECHECK_SCHEMA_SECONDS = 5
@@ -38,7 +41,8 @@ _RECHECK_SCHEMA_SECONDS = 5
 # standby did not confirm looks like any other.
 _CHECK = f"""
     SELECT current_setting('transaction_isolation') = 'read committed'
-           AND current_setting('client_min_messages') <> 'error', *
+           AND current_setting('client_min_messages') <> 'error',
+           extract(epoch FROM clock_timestamp())::float8, *
     FROM ({schema.INSTALLATION_QUERY}) installed"""
 _OVERRIDE_DEFAULTS = (
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
@@ -61,6 +65,7 @@ class _Link:
         self.kind: schema.Kind = "ledger"
         self.has_good_defaults = True
         self.checked_at = -math.inf
+        self._server_lead = 0.0
         connection.add_notice_handler(self._on_notice)
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
@@ -76,11 +81,16 @@ class _Link:
 
     def check_schema(self) -> None:
         try:
-            [(self.has_good_defaults, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
+            [(self.has_good_defaults, server_now, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
+        self._server_lead = server_now - self.checked_at
+
+    def server_time(self, moment: float) -> float:
+        """A `time.monotonic()` moment on the server's clock, erring on the early side."""
+        return moment + self._server_lead
 
     def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
         if self.has_good_defaults:
@@ -147,6 +157,10 @@ class Database:
         def fetch(link: _Link) -> list[dict[str, Any]]:
             if stop and stop.is_set():
                 raise HoldkeeperError("The call was withdrawn.")
+            if isinstance(params, list):
+                return link.fetch(
+                    query, [link.server_time(link.deadline) if p is DEADLINE else p for p in params], dict_row
+                )
             return link.fetch(query, params, dict_row)
 
         return self._retrying(fetch, needs, timeout)

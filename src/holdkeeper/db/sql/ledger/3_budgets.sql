@@ -125,7 +125,7 @@ $$;
 -- Creates a budget, or changes the fields that `settings` has. `token` makes a retry harmless, even after a later
 -- change. With `patience_ms`, a longer wait for a lock is an error.
 CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
-    tenant text, settings jsonb, token text, actor text, patience_ms integer
+    tenant text, settings jsonb, token text, actor text, patience_ms integer, not_after double precision DEFAULT NULL
 ) RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
 DECLARE
     usual_timeout CONSTANT text := current_setting('lock_timeout');
@@ -143,6 +143,9 @@ BEGIN
     INSERT INTO holdkeeper.budget (tenant_id) VALUES (tenant) ON CONFLICT DO NOTHING;
     SELECT * INTO STRICT old FROM holdkeeper.budget WHERE tenant_id = tenant FOR NO KEY UPDATE;
     new := old;
+    IF holdkeeper.is_late(not_after) THEN
+        RAISE query_canceled USING MESSAGE = 'the call came after its deadline';
+    END IF;
 
     IF NOT EXISTS (SELECT FROM holdkeeper.receipt WHERE (reference, tenant_id, op) = (token, tenant, 'set_budget')) THEN
         IF NOT old.defined AND (settings ->> 'prepaid')::boolean THEN

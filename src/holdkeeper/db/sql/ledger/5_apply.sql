@@ -221,6 +221,9 @@ BEGIN
                     'Reference %s already names another %s.', to_json(call.reference), call.op) END,
                     holdkeeper.balance_json(budgets[slots[1]]));
                 CONTINUE;
+            ELSIF holdkeeper.is_late(call.not_after) THEN
+                RETURN NEXT holdkeeper.refusal('busy', NULL);
+                CONTINUE;
             END IF;
         END IF;
 

@@ -93,6 +93,7 @@ CREATE TYPE holdkeeper.call AS (
     metadata     jsonb,
     note         text,
     exclusive    boolean,   -- a reserve that must not join another caller's hold
+    not_after    double precision,  -- see is_late()
     actor        text,
     policy       text,
     seen_version integer    -- makes a settle or a release a policy's verdict
