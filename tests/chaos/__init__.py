@@ -1,0 +1,1 @@
+"""The fault simulator: `make chaos`. docs/guarantees.md says what it proves."""

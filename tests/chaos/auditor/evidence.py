@@ -1,0 +1,130 @@
+"""Gathers all that is known about each subject. PostgreSQL does the sorting, so memory stays flat."""
+
+import json
+from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from chaos.plan import BUDGETS
+
+_BY_SUBJECT = """
+    SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
+    UNION ALL
+    SELECT idempotency_key, 'rows', 0, json_build_object(
+        'id', id, 'state', state, 'amount', estimated_usd::text, 'charged', charged::text,
+        'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at))::text
+    FROM cost_ledger_hold
+    UNION ALL
+    SELECT coalesce(idempotency_key, extra ->> 'hold_id', extra ->> 'amount_usd', extra #>> '{budget,cap_usd}'),
+           'records', seq, (extra || jsonb_build_object('at', ts_ns / 1e9))::text
+    FROM holdkeeper.audit LEFT JOIN cost_ledger_hold ON id = (extra ->> 'hold_id')::uuid
+    WHERE extra ?| '{hold_id,amount_usd}' OR (extra -> 'budget' ? 'cap_usd' AND seq > %s)
+    UNION ALL
+    SELECT CASE WHEN hold_id IS NULL THEN trim_scale(amount)::text
+                ELSE coalesce(idempotency_key, hold_id::text) END,
+           'charges', 0, json_build_object('amount', amount::text, 'budgets', charge.tenant_id || charge.also)::text
+    FROM holdkeeper.charges charge LEFT JOIN cost_ledger_hold ON id = hold_id
+    UNION ALL
+    SELECT reference, 'jobs', 0, json_build_object('state', state, 'cost', cost::text)::text FROM job
+    ORDER BY 1, 3
+"""
+
+
+class Call(NamedTuple):
+    asked_at: float
+    op: str
+    way: str
+    arguments: dict
+    told_at: float | None = None
+    outcome: str = "unknown"  # also when its process died first
+    answer: dict | None = None
+
+    @property
+    def is_done(self):
+        return self.outcome in ("ok", "replayed")
+
+    @property
+    def may_have_happened(self):
+        # The client repeats a reserve whose reply was lost, and by then its own hold may have expired.
+        found_its_own_closed = self.outcome == "hold_closed" and self.op in ("reserve", "hold")
+        return found_its_own_closed or self.outcome in ("ok", "replayed", "unknown", "error")
+
+    @property
+    def figure(self):
+        """The amount that it stated, if any."""
+        for name in ("amount", "total", "actual", "cap"):
+            if self.arguments.get(name) is not None:
+                return Decimal(self.arguments[name])
+        return None
+
+
+class Case:
+    def __init__(self, subject, findings):
+        self.subject, self.findings = subject, findings
+        self.calls, self.rows, self.records, self.charges, self.jobs = [], [], [], [], []
+
+    @property
+    def is_about_a_hold(self):
+        return self.subject not in BUDGETS and not self.subject.lstrip("-").replace(".", "").isdigit()
+
+    def violate(self, promise, text):
+        self.findings.violate(promise, f"{self.subject}: {text}")
+
+    def possible(self, *ops):
+        return [call for call in self.calls if call.op in ops and call.may_have_happened]
+
+
+def budgets_reached(tenant, also=()):
+    return {tenant}.union(*(budgets_reached(name) for name in [*also, *BUDGETS[tenant].get("also", ())]))
+
+
+def cases(connection, folder, findings):
+    connection.execute("SET LOCAL work_mem = '64MB'; SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off")
+    connection.execute("CREATE TEMPORARY TABLE journalled (subject text, call text) ON COMMIT DROP")
+    with connection.cursor().copy("COPY journalled FROM STDIN") as copy:
+        for path in folder.glob("*.journal"):
+            for subject, call in _read(path):
+                findings.count(call)
+                copy.write_row((subject, json.dumps(call)))
+    # The first records open the budgets, before any call is journalled.
+    [opened] = connection.execute(
+        "SELECT min(seq) FROM holdkeeper.audit WHERE extra ->> 'tenant_id' = %s", [list(BUDGETS)[-1]]
+    ).fetchone()
+    with connection.cursor("evidence") as cursor:
+        cursor.itersize = 5000
+        for subject, pieces in groupby(cursor.execute(_BY_SUBJECT, [opened]), itemgetter(0)):
+            case = Case(subject, findings)
+            for _, source, _, body in pieces:
+                getattr(case, source).append(json.loads(body))
+            case.calls = [Call(*fields) for fields in case.calls]
+            _check_answers(case)
+            yield case
+
+
+def _read(path):
+    waiting = {}
+    with path.open() as journal:
+        for line in journal:
+            if not line.endswith("\n"):  # killed in mid-write
+                break
+            kind, number, at, *fields = json.loads(line)
+            if kind == "ask":
+                waiting[number] = fields[0], (at, *fields[1:])
+            else:
+                subject, asked = waiting.pop(number)
+                yield subject, Call(*asked, at, *fields)
+    for subject, asked in waiting.values():
+        yield subject, Call(*asked)
+
+
+def _check_answers(case):
+    for call in case.calls:
+        if call.outcome == "unknown_hold":
+            case.violate("on disk", f"{call.op} did not find a hold that had been acknowledged")
+        elif call.outcome == "over_budget":
+            cap, spent, held, requested = (Decimal(call.answer[name]) for name in ("cap", "spent", "held", "requested"))
+            if requested <= cap - spent - held:
+                case.violate("answers", f"refused although there was room: {call}")
+        elif call.outcome not in ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed"):
+            case.violate("answers", f"{call}")

@@ -1,0 +1,39 @@
+"""What an audit found, and what it saw on the way."""
+
+from collections import Counter, defaultdict
+
+PROMISES = {
+    "1": "A reserve never takes a budget past what it has available.",
+    "2": "A hold closes once.",
+    "3": "A reported cost is recorded exactly once, and an estimate never.",
+    "4": "No failure releases money.",
+    "5": "A change and its audit row commit together or not at all.",
+    "6": "Only the database's clock decides, and it is read after locks are won.",
+    "on disk": "A call that has returned is on disk.",
+    "answers": "A call gets one of its documented answers, and a true one.",
+}
+MOST_EXAMPLES = 5
+# The machine's clock may be corrected a little during a run.
+CLOCK_SLACK_SECONDS = 0.02
+
+
+class Findings:
+    def __init__(self):
+        self.violations, self.examples = Counter(), defaultdict(list)
+        self.calls, self.ways, self.outcomes, self.events = Counter(), Counter(), Counter(), Counter()
+        self.holds = self.records = 0
+
+    def violate(self, promise, text):
+        self.violations[promise] += 1
+        if len(self.examples[promise]) < MOST_EXAMPLES:
+            self.examples[promise].append(text)
+
+    def count(self, call):
+        self.calls[call.op] += 1
+        self.ways[call.way] += 1
+        self.outcomes[call.outcome] += 1
+        if event := _EVENTS.get(call.outcome):
+            self.events[event] += 1
+
+
+_EVENTS = {"over_budget": "refusal for lack of room", "replayed": "replay", "unknown": "unknown outcome"}

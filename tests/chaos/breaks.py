@@ -1,0 +1,55 @@
+"""Deliberate faults in the product, to show that the auditor notices. They change only the run's own database.
+
+They are triggers on tables, or a new `holdkeeper.clock()`, so they do not depend on the text of any function.
+PostgreSQL refuses one whose table or column has gone, and a run fails if its break is not caught.
+"""
+
+from typing import NamedTuple
+
+
+class Break(NamedTuple):
+    promise: str
+    sql: str
+    faults: tuple[str, ...] = ()  # what it takes to show
+
+
+def _trigger(event, when, action):
+    return f"""
+        CREATE FUNCTION public.sabotage() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {action}; RETURN NEW; END $$;
+        CREATE TRIGGER sabotage BEFORE {event} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION public.sabotage()"""
+
+
+def _clock(reading):
+    return f"""
+        SELECT 'holdkeeper.clock()'::regprocedure;
+        CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql AS $$ SELECT {reading} $$"""
+
+
+_HOLD_UPDATE = "UPDATE ON cost_ledger_hold"
+_SETTLES = "OLD.settled_at IS NULL AND NEW.settled_at IS NOT NULL"
+_RELEASES = "OLD.state = 'held' AND NEW.state = 'refunded'"
+_CHARGE_ESTIMATE = """
+    INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, reference, day)
+    VALUES (now(), NEW.tenant_id, NEW.also, NEW.estimated_usd, 'settle', NEW.id, NEW.idempotency_key, current_date)"""
+_CALLERS_SKEW = "coalesce(current_setting('chaos.skew_seconds', true), '0')::float * interval '1 s'"
+
+BREAKS = {
+    "open-holds-ignored": Break("1", _trigger("UPDATE ON holdkeeper.budget", "NEW.held > 0", "NEW.held := 0")),
+    "closed-twice": Break(
+        "2", _trigger(_HOLD_UPDATE, f"OLD.state <> 'held' AND {_SETTLES}", "NEW.state := 'reconciled'")
+    ),
+    "settled-twice": Break("3", _trigger(_HOLD_UPDATE, _SETTLES, "NEW.settled_at := NULL")),
+    "estimate-charged": Break("3", _trigger(_HOLD_UPDATE, _RELEASES, _CHARGE_ESTIMATE)),
+    "cover-ignored": Break("4", _trigger("INSERT ON holdkeeper.policy", "NEW.prefix <> ''", "NEW.prefix := 'other:'")),
+    "record-dropped": Break(
+        "5", _trigger("INSERT ON holdkeeper.audit_pending", "NEW.kind = 'hold_released'", "RETURN NULL")
+    ),
+    "record-altered": Break("5", _trigger("INSERT ON holdkeeper.audit", "NEW.seq = 30", "NEW.path := 'altered.md'")),
+    "callers-clock": Break("6", _clock(f"clock_timestamp() + {_CALLERS_SKEW}")),
+    "clock-before-locks": Break("6", _clock("statement_timestamp()"), ("long_transaction",)),
+    "settle-not-flushed": Break(
+        "on disk",
+        _trigger(_HOLD_UPDATE, _SETTLES, "PERFORM set_config('synchronous_commit', 'off', true)"),
+        ("crash_server",),
+    ),
+}

@@ -1,0 +1,174 @@
+"""Makes a call in one of the ways that a host can, and journals it.
+
+Everything here is a coroutine. Under a sync `Ledger` each caller has a thread and a loop of its own, and just blocks.
+"""
+
+import asyncio
+import inspect
+import itertools
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import timedelta
+from decimal import Decimal
+
+import psycopg
+from psycopg.rows import namedtuple_row
+
+import holdkeeper
+
+REFUSALS = {
+    holdkeeper.OverBudget: "over_budget",
+    holdkeeper.HoldClosed: "hold_closed",
+    holdkeeper.Conflict: "conflict",
+    holdkeeper.UnknownHold: "unknown_hold",
+}
+DONE = ("ok", "replayed")
+SQL_API = {
+    "reserve": "%(tenant)s, %(amount)s::numeric, %(ttl)s, %(reference)s, %(also)s::text[]",
+    "heartbeat": "%(id)s",
+    "progress": "%(id)s, %(total)s::numeric",
+    "resize": "%(id)s, %(amount)s::numeric",
+    "settle": "%(id)s, %(actual)s::numeric",
+    "release": "%(id)s",
+}
+
+
+async def resolved(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+def _hold_answer(id, hold):
+    lease_end = hold.expires_at and hold.expires_at.timestamp()
+    return {"id": id, "state": hold.state, "amount": hold.amount, "charged": hold.charged, "lease_end": lease_end}
+
+
+def _figures(source):
+    return {name: getattr(source, name) for name in ("cap", "spent", "held", "available")}
+
+
+async def _attempt(work, is_retried=True):
+    """The outcome and the answer of a call in Python."""
+    try:
+        result = await resolved(work())
+    except holdkeeper.OverBudget as refusal:
+        return "over_budget", _figures(refusal) | {"requested": refusal.requested}
+    except holdkeeper.Unavailable:
+        return "unknown", None
+    except holdkeeper.HoldkeeperError as error:
+        if type(error) in REFUSALS:
+            return REFUSALS[type(error)], None
+        # On the host's own connection, an outage may come as any database error.
+        return ("error", repr(error)) if is_retried else ("unknown", None)
+    match result:
+        case holdkeeper.Hold():
+            return DONE[result.replayed], _hold_answer(result.id, result)
+        case holdkeeper.Balance():
+            return DONE[result.replayed], _figures(result)
+        case holdkeeper.HoldBlock() | holdkeeper.AsyncHoldBlock():
+            return "ok", {"id": result.id}
+    return "ok", None
+
+
+class Caller:
+    def __init__(self, name, url, ledger, journal, random):
+        self.ledger, self.random = ledger, random
+        self.unfinished = []  # of (when to settle it, its reference, its id)
+        self._name, self._url, self._journal = name, url, journal
+        self._numbers = itertools.count()
+        self._is_async = isinstance(ledger, holdkeeper.AsyncLedger)
+        self._connection = None
+
+    def reference(self, prefix):
+        return f"{prefix}{self._name}.{next(self._numbers)}"
+
+    def amount(self, low, high, places=4):
+        return Decimal(self.random.randint(int(low * 10**places), int(high * 10**places))).scaleb(-places)
+
+    async def call(self, subject, op, way="plain", **arguments):
+        """Return the answer if the call was done. A call with an unknown outcome is usually repeated."""
+        while True:
+            if way == "plain" or (way == "sql" and op not in SQL_API):
+                outcome, answer = await self._journalled(subject, op, "plain", self.ledger, arguments)
+            elif way == "sql":
+                number = self._journal.ask(subject, op, way, arguments)
+                outcome, answer = await self._through_sql(op, arguments)
+                self._journal.told(number, outcome, answer)
+            else:
+                [(outcome, answer)] = await self.transaction([(subject, op, arguments)])
+            if outcome != "unknown" or self.random.random() < 0.3:
+                return answer if outcome in DONE else None
+            await asyncio.sleep(0.2)
+
+    async def in_block(self, subject, handle, op, **arguments):
+        await self._journalled(subject, op, "block", handle, arguments)
+
+    @asynccontextmanager
+    async def block(self, subject, op, **arguments):
+        """Gives the handle of `hold` or `attach`, or None if it was not entered."""
+        stack, block = AsyncExitStack(), getattr(self.ledger, op)(**arguments)
+        enter = stack.enter_async_context if self._is_async else stack.enter_context
+        number = self._journal.ask(subject, op, "block", arguments)
+        outcome, answer = await _attempt(lambda: enter(block))
+        self._journal.told(number, outcome, answer)
+        yield block if outcome in DONE else None
+        if outcome in DONE:
+            number = self._journal.ask(subject, f"leave_{op}", "block", {})
+            self._journal.told(number, *await _attempt(stack.aclose))
+
+    async def transaction(self, calls, pause=0):
+        """Make calls through `using`, with a pause after each. They count as told once the transaction has ended."""
+        numbers = [self._journal.ask(subject, op, "using", arguments) for subject, op, arguments in calls]
+        isolation = self.random.choice(["READ COMMITTED"] * 4 + ["REPEATABLE READ", "SERIALIZABLE"])
+        ending = self.random.choice(["COMMIT"] * 5 + ["ROLLBACK"])
+        results = []
+        try:
+            await self._execute(f"BEGIN ISOLATION LEVEL {isolation}")
+            for _, op, arguments in calls:
+                method = getattr(self.ledger.using(self._connection), op)
+                results.append(await _attempt(lambda: method(**arguments), is_retried=False))  # noqa: B023
+                if results[-1][0] == "unknown":
+                    raise psycopg.OperationalError
+                await asyncio.sleep(pause)
+            await self._execute(ending)
+            if ending == "ROLLBACK":
+                results = [("rolled_back", None)] * len(calls)
+        except (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected):
+            results = [("rolled_back", None)] * len(calls)
+            await self.run_sql("ROLLBACK")
+        except psycopg.OperationalError:
+            results = [("unknown", None)] * len(calls)
+            await self.disconnect()
+        for number, result in zip(numbers, results, strict=True):
+            self._journal.told(number, *result)
+        return results
+
+    async def run_sql(self, query, parameters=None):
+        """Return a cursor, or None in an outage."""
+        with suppress(psycopg.OperationalError):
+            return await self._execute(query, parameters)
+        await self.disconnect()
+        return None
+
+    async def disconnect(self):
+        if self._connection:
+            await resolved(self._connection.close())
+        self._connection = None
+
+    async def _execute(self, query, parameters=None):
+        if self._connection is None:
+            kind = psycopg.AsyncConnection if self._is_async else psycopg.Connection
+            self._connection = await resolved(kind.connect(self._url, autocommit=True, row_factory=namedtuple_row))
+        return await resolved(self._connection.execute(query, parameters, prepare=False))
+
+    async def _journalled(self, subject, op, way, target, arguments):
+        number = self._journal.ask(subject, op, way, arguments)
+        outcome, answer = await _attempt(lambda: getattr(target, op)(**arguments))
+        self._journal.told(number, outcome, answer)
+        return outcome, answer
+
+    async def _through_sql(self, op, arguments):
+        ttl = arguments.get("ttl") and timedelta(seconds=arguments["ttl"])
+        cursor = await self.run_sql(f"SELECT * FROM holdkeeper.{op}({SQL_API[op]})", arguments | {"ttl": ttl})
+        if cursor is None:
+            return "unknown", None
+        row = await resolved(cursor.fetchone())
+        return row.status, _hold_answer(row.hold_id, row) if row.status in DONE else row.balance

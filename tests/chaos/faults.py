@@ -1,0 +1,143 @@
+"""The faults. Each ends by itself, and returns whether it landed. Its choices come from `random` alone."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+from support import crash, sql
+
+from chaos import stories
+from chaos.journal import true_time
+
+SECONDS_BETWEEN_FAULTS = 0.3
+# How many of each kind a storm has.
+STORM = {
+    "kill_worker": 2,
+    "stop_worker": 2,
+    "kill_daemon": 1,
+    "stop_daemon": 1,
+    "crash_server": 1,
+    "drop_connections": 4,
+    "silence_connections": 2,
+    "lose_reply": 8,
+    "long_transaction": 2,
+    "hang_policy": 1,
+    "fail_policy": 1,
+}
+REQUESTS = [
+    '"reserve"',
+    '"settle"',
+    '"progress"',
+    '"resize"',
+    '"refund"',
+    '"grant"',
+    '"adjust"',
+    "set_budget",
+    "COMMIT",
+]
+
+
+class Faults:
+    def __init__(self, cluster, seed):
+        self.counts = Counter()
+        self.outages = []  # of (a time when the server was dead, a later one)
+        self.crashes_that_lost_wal = 0
+        self._cluster, self._random = cluster, Random(seed)
+        self._turns = {kind: threading.Lock() for kind in STORM}
+
+    def storm(self, kinds):
+        """Faults of different kinds overlap. All have ended when this returns."""
+        deck = [kind for kind in kinds for _ in range(STORM[kind])]
+        self._random.shuffle(deck)
+        with ThreadPoolExecutor(len(deck) or 1) as threads:
+            running = []
+            for kind in deck:
+                running.append(threads.submit(self._inject, kind, Random(self._random.random())))
+                time.sleep(self._random.uniform(0, 2 * SECONDS_BETWEEN_FAULTS))
+        self.counts.update(kind for kind, fault in zip(deck, running, strict=True) if fault.result())
+        self._cluster.worker_proxy.heal()
+
+    def _inject(self, kind, random):
+        with self._turns[kind]:
+            return getattr(self, kind)(random) is not False
+
+    def kill_worker(self, random):
+        _kill(random.choice(self._cluster.workers))
+
+    def kill_daemon(self, random):
+        _kill(random.choice(self._cluster.daemons))
+
+    def stop_worker(self, random):
+        _stop(random.choice(self._cluster.workers), random.uniform(0.1, 2.5))
+
+    def stop_daemon(self, random):
+        _stop(random.choice(self._cluster.daemons), random.uniform(0.5, 4))
+
+    def crash_server(self, random):
+        """Every other crash comes right after a settle, when no other commit can have flushed it by chance."""
+        cluster, number = self._cluster, len(self.outages)
+        if number % 2 == 0:
+            self._silence(True)
+            time.sleep(0.2)
+            cluster.play(stories.quiet_request)
+        sql(cluster.url, "INSERT INTO canary VALUES (%s)", number)  # committed, but not flushed
+        crash(cluster.server)
+        self._silence(False)
+        died = true_time()
+        time.sleep(random.choice([0, 0, 2.5]))
+        self.outages.append((died, true_time()))
+        cluster.server.start()
+        self.crashes_that_lost_wal += not sql(cluster.url, "SELECT FROM canary WHERE crash = %s", number)
+
+    def drop_connections(self, random):
+        self._proxy(random).drop_connections()
+
+    def silence_connections(self, random):
+        """What was held back arrives late, unless the connections are cut first."""
+        proxy = self._proxy(random)
+        proxy.silence()
+        time.sleep(random.choice([0.2, 0.5, 2.5]))
+        if random.random() < 0.3:
+            proxy.drop_connections()
+        proxy.silence(False)
+
+    def lose_reply(self, random):
+        return self._cluster.worker_proxy.lose_reply(random.choice(REQUESTS)).wait(1.5)
+
+    def long_transaction(self, random):
+        self._cluster.play(stories.long_transaction, random.uniform(0.3, 2.5))
+
+    def hang_policy(self, random):
+        self._upset_policy("hang")
+
+    def fail_policy(self, random):
+        self._upset_policy("raise")
+
+    def _upset_policy(self, how):
+        flag = self._cluster.folder / how
+        flag.touch()
+        time.sleep(4)
+        flag.unlink()
+
+    def _proxy(self, random):
+        return random.choice([self._cluster.worker_proxy] * 2 + [self._cluster.daemon_proxy])
+
+    def _silence(self, on):
+        self._cluster.worker_proxy.silence(on)
+        self._cluster.daemon_proxy.silence(on)
+
+
+def _kill(node):
+    with node.lock:
+        node.kill()
+        node.start()
+
+
+def _stop(node, seconds):
+    with node.lock:
+        node.process.send_signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        node.process.send_signal(signal.SIGCONT)

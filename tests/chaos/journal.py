@@ -1,0 +1,34 @@
+"""What a process asked and was told. Each line is one write to the kernel, so it survives a SIGKILL."""
+
+import itertools
+import json
+import os
+import time
+
+
+def true_time():
+    """The machine's time, which is the database's too. `skew` leaves this clock alone."""
+    return time.clock_gettime(time.CLOCK_REALTIME)
+
+
+class Journal:
+    def __init__(self, folder, name):
+        self._file = os.open(folder / f"{name}.journal", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        self._numbers = itertools.count()
+
+    def ask(self, subject, op, way, arguments):
+        """`subject` is what the call is about: a hold's reference, or an amount that no other call has."""
+        number = next(self._numbers)
+        self._write("ask", number, true_time(), subject, op, way, arguments)
+        return number
+
+    def told(self, number, outcome, answer=None):
+        self._write("told", number, true_time(), outcome, answer)
+
+    def close(self):
+        os.close(self._file)
+
+    def _write(self, *fields):
+        line = json.dumps(fields, default=str).encode() + b"\n"
+        if os.write(self._file, line) != len(line):
+            raise OSError("The journal's disk is full.")

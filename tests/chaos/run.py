@@ -1,0 +1,106 @@
+"""One run: storms and calms until its goals are met, then the audit."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import psycopg
+from support import sql
+
+from chaos import policy
+from chaos.auditor import Findings, audit
+from chaos.breaks import BREAKS
+from chaos.cluster import Cluster
+from chaos.faults import STORM, Faults
+
+# A daemon needs 5 s of contact, and up to 5 s more for its next tick.
+CALM_SECONDS = 12
+MOST_EXTRA_SECONDS = 100
+# What a run must have seen to mean anything.
+ESSENTIAL = ["expiry", "policy's verdict", "late settle", "refusal for lack of room", "replay", "unknown outcome"]
+
+
+@dataclass
+class Report:
+    findings: Findings
+    faults: Faults
+    seconds: float
+
+    @property
+    def gaps(self):
+        unseen = [event for event in ESSENTIAL if not self.findings.events[event]]
+        unseen += [kind for kind in STORM if not self.faults.counts[kind]]
+        return unseen + ([] if self.faults.crashes_that_lost_wal else ["crash that lost unflushed WAL"])
+
+
+class CallCounter:
+    """Follows the journals as they grow."""
+
+    def __init__(self, folder):
+        self._folder, self._offsets, self._count = folder, {}, 0
+
+    def __call__(self):
+        for path in self._folder.glob("*.journal"):
+            with path.open("rb") as journal:
+                journal.seek(self._offsets.get(path, 0))
+                self._count += journal.read().count(b'["ask",')
+                self._offsets[path] = journal.tell()
+        return self._count
+
+
+def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
+    """Run until every minimum is met. If the audit then finds too little exercised, go on for a while."""
+    with ExitStack() as stack:
+        cluster = Cluster(stack, folder, seed, load)
+        injector, count_calls = Faults(cluster, seed), CallCounter(folder)
+        cluster.open()
+        started, give_up_at = time.monotonic(), None
+        while True:
+            with cluster.working():
+                _calm(cluster, 3)
+                while True:
+                    injector.storm(STORM)
+                    _calm(cluster, CALM_SECONDS)
+                    seconds, injected, made = time.monotonic() - started, injector.counts.total(), count_calls()
+                    print(f"{seconds:5.0f} s: {injected:,} faults, {made:,} calls", flush=True)
+                    if seconds >= 60 * minutes and injected >= faults and made >= calls:
+                        break
+            report = Report(_audit(cluster, injector), injector, seconds)
+            give_up_at = give_up_at or time.monotonic() + MOST_EXTRA_SECONDS
+            if report.findings.violations or not report.gaps or time.monotonic() > give_up_at:
+                return report
+
+
+def run_broken(folder, seed, load, name):
+    """Run a broken product in ever longer rounds, until the auditor objects under the break's promise."""
+    broken = BREAKS[name]
+    with ExitStack() as stack:
+        cluster = Cluster(stack, folder, seed, load)
+        injector = Faults(cluster, seed)
+        sql(cluster.url, broken.sql)
+        cluster.open()
+        started, round_seconds = time.monotonic(), 2
+        while True:
+            with cluster.working():
+                _calm(cluster, round_seconds)
+                injector.storm(broken.faults)
+            report = Report(_audit(cluster, injector), injector, time.monotonic() - started)
+            if report.findings.violations[broken.promise] or report.seconds > MOST_EXTRA_SECONDS:
+                return report
+            round_seconds *= 1.5
+
+
+def _calm(cluster, seconds):
+    sql(cluster.url, policy.FAIL_LOST_JOBS)
+    time.sleep(seconds)
+    cluster.check()
+
+
+def _audit(cluster, injector):
+    """The daemons are still at work, so look for a snapshot in which everything is sealed."""
+    with psycopg.connect(cluster.url) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        while connection.execute("SELECT FROM holdkeeper.audit_pending LIMIT 1").rowcount:
+            connection.rollback()
+            sql(cluster.url, "SELECT holdkeeper.seal()")
+        return audit(connection, cluster.folder, injector.outages)

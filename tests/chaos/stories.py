@@ -1,0 +1,208 @@
+"""What callers do: each story is one piece of work, as a host would run it, mistakes included."""
+
+import asyncio
+import random
+import time
+from contextlib import suppress
+from decimal import Decimal
+
+from chaos.caller import resolved
+from chaos.journal import true_time
+from chaos.plan import BUDGETS, JOB_PREFIX, LIMITED, POTS, TENANTS
+from holdkeeper import Unavailable
+
+
+def new_hold(caller, prefix="request:", ttls=(1, 2, 5)):
+    choose = caller.random.choice
+    return {
+        "tenant": choose(TENANTS),
+        "amount": caller.amount(0.1, 2),
+        "ttl": choose(ttls),
+        "reference": caller.reference(prefix),
+        "also": choose([[], [], [], [choose(POTS)]]),
+    }
+
+
+async def request(caller, way="plain"):
+    chance, asked = caller.random.random, new_hold(caller)
+    subject = asked["reference"]
+    if not (hold := await caller.call(subject, "reserve", way, **asked)):
+        return
+
+    async def maybe(odds, op, **arguments):
+        if chance() < odds:
+            await caller.call(subject, op, way, **arguments)
+
+    id, cost = hold["id"], caller.amount(0, 1.5)
+    await maybe(0.1, "reserve", **asked)
+    await maybe(0.02, "reserve", **asked | {"amount": asked["amount"] + 1})
+    await maybe(0.3, "heartbeat", id=id)
+    for _ in range(2):
+        await maybe(0.4, "progress", id=id, total=caller.amount(0, 1))
+    await maybe(0.2, "resize", id=id, amount=caller.amount(0, 3))
+    await maybe(0.03, "get", id=id)
+    if chance() < 0.04:  # it stalls, so its lease lapses
+        caller.unfinished.append((time.monotonic() + caller.random.uniform(2, 15), subject, id))
+        return
+    await maybe(0.2, "release", id=id)
+    await maybe(0.9, "settle", id=id, actual=cost)
+    await maybe(0.15, "settle", id=id, actual=cost)
+    await maybe(0.04, "settle", id=id, actual=cost + 1)
+    await maybe(0.04, "progress", id=id, total=caller.amount(0, 2))
+    await maybe(0.03, "heartbeat", id=id)
+    await maybe(0.25, "release", id=id)
+    await maybe(0.02, "reserve", **asked)
+    await maybe(0.02, "find", tenant=asked["tenant"], reference=subject)
+    if chance() < 0.08:
+        amount = caller.random.choice([None, caller.amount(0.01, 0.5)])
+        refund = {"id": id, "amount": amount, "reference": caller.reference("refund:")}
+        await maybe(1, "refund", **refund)
+        await maybe(0.3, "refund", **refund)
+
+
+async def request_in_sql(caller):
+    await request(caller, "sql")
+
+
+async def request_in_transactions(caller):
+    await request(caller, "using")
+
+
+async def late_report(caller):
+    if caller.unfinished and min(caller.unfinished)[0] < time.monotonic():
+        caller.unfinished.sort()
+        _, subject, id = caller.unfinished.pop(0)
+        await caller.call(subject, "get", id=id)
+        if caller.random.random() < 0.3:
+            await caller.call(subject, "progress", id=id, total=caller.amount(0, 1.5))
+        await caller.call(subject, "settle", id=id, actual=caller.amount(0, 1.5))
+
+
+async def _work_in(caller, subject, handle):
+    chance = caller.random.random
+    await caller.in_block(subject, handle, "note", total=caller.amount(0, 0.5))
+    if chance() < 0.02:
+        await asyncio.sleep(1.5)  # longer than some leases
+    if chance() < 0.3:
+        await caller.in_block(subject, handle, "progress", total=caller.amount(0, 1))
+    if chance() < 0.1:
+        await caller.in_block(subject, handle, "resize", amount=caller.amount(0, 3))
+    if chance() < 0.7:
+        await caller.in_block(subject, handle, "settle", actual=caller.amount(0, 1.5))
+    elif chance() < 0.3:
+        await caller.in_block(subject, handle, "release")
+
+
+async def block(caller):
+    asked = new_hold(caller)
+    async with caller.block(asked["reference"], "hold", **asked) as handle:
+        if handle:
+            await _work_in(caller, asked["reference"], handle)
+
+
+async def queued_task(caller):
+    asked = new_hold(caller)
+    if hold := await caller.call(asked["reference"], "reserve", **asked):
+        async with caller.block(asked["reference"], "attach", id=hold["id"]) as handle:
+            if handle:
+                await _work_in(caller, asked["reference"], handle)
+
+
+async def job(caller):
+    """Its hold is the policy's to close, even if it has a lease."""
+    chance, asked = caller.random.random, new_hold(caller, JOB_PREFIX, ttls=(None, 1))
+    subject = asked["reference"]
+    if not await caller.run_sql("INSERT INTO job (reference) VALUES (%s)", [subject]):
+        return
+    hold = await caller.call(subject, "reserve", **asked)
+    if hold and chance() < 0.3:
+        await caller.call(subject, "progress", id=hold["id"], total=caller.amount(0, 1))
+    if chance() < 0.9:
+        ending = ["done", caller.amount(0, 1.5)] if chance() < 0.6 else ["failed", None]
+        query = "UPDATE job SET state = %s, cost = %s WHERE reference = %s AND state = 'running'"
+        await caller.run_sql(query, [*ending, subject])
+    if hold and chance() < 0.3:
+        caller.unfinished.append((time.monotonic() + caller.random.uniform(1, 12), subject, hold["id"]))
+
+
+async def forgotten_hold(caller):
+    """With no lease and no policy, nothing may ever close it."""
+    asked = new_hold(caller, "forgotten:", ttls=[None])
+    await caller.call(asked["reference"], "reserve", **asked)
+
+
+async def duplicate_delivery(caller):
+    """Callers in every process take the same piece of work at the same moment."""
+    subject = f"shared:{int(true_time() * 4)}"
+    asked = {"tenant": random.Random(subject).choice(TENANTS), "amount": "0.5", "ttl": 1, "also": []}
+    if hold := await caller.call(subject, "reserve", reference=subject, **asked):
+        await asyncio.sleep(0.25 - true_time() % 0.25)
+        if caller.random.random() < 0.3:
+            await caller.call(subject, "release", id=hold["id"])
+        await caller.call(subject, "settle", id=hold["id"], actual=caller.random.choice(["0.25", "0.75"]))
+
+
+async def operator(caller):
+    """Goes for the oldest open holds, as the sweeper and the policy do."""
+    prefix = caller.random.choice(["request:", JOB_PREFIX])
+    with suppress(Unavailable):
+        for hold in await resolved(caller.ledger.pending_holds(older_than=1, reference_prefix=prefix, limit=2)):
+            await caller.call(hold.reference, caller.random.choice(["heartbeat", "release"]), id=hold.id)
+
+
+async def treasurer(caller):
+    """Keeps every budget near its limit. Records have no references, so each amount here is one of a kind."""
+    tenant, chance = caller.random.choice(LIMITED), caller.random.random
+    if not (balance := await caller.call(tenant, "balance", tenant=tenant)):
+        return
+    change = caller.amount(10, 50, places=12) if balance["available"] < 10 else -caller.amount(0.1, 1, places=12)
+    if BUDGETS[tenant].get("prepaid"):
+        op, amount = "grant", change
+    elif chance() < 0.7:
+        op, amount = "adjust", -change
+    else:
+        cap = max(balance["cap"] + change, abs(change))
+        await caller.call(_subject(cap), "set_budget", tenant=tenant, cap=cap)
+        return
+    asked = {"tenant": tenant, "amount": amount, "reference": caller.reference("invoice:")}
+    for _ in range(1 + (chance() < 0.2)):
+        await caller.call(_subject(amount), op, **asked)
+
+
+def _subject(amount):
+    return f"{Decimal(amount).normalize():f}"
+
+
+async def open_budgets(caller):
+    for tenant, settings in BUDGETS.items():
+        await resolved(caller.ledger.set_budget(tenant, **settings))
+        if settings.get("prepaid"):
+            amount = caller.amount(20, 40, places=12)
+            await caller.call(_subject(amount), "grant", tenant=tenant, amount=amount, reference="opening")
+
+
+async def long_transaction(caller, seconds):
+    holds = [new_hold(caller), new_hold(caller)]
+    holds[1] |= {"tenant": holds[0]["tenant"], "also": holds[0]["also"], "amount": 0}
+    await caller.transaction([(asked["reference"], "reserve", asked) for asked in holds], pause=seconds / 2)
+
+
+async def quiet_request(caller):
+    asked = new_hold(caller) | {"tenant": "quiet", "also": []}
+    if hold := await caller.call(asked["reference"], "reserve", "sql", **asked):
+        await caller.call(asked["reference"], "settle", "sql", id=hold["id"], actual=caller.amount(0.1, 1))
+
+
+# Stories, with their weights.
+ON_THE_LEDGER = {
+    request: 60,
+    late_report: 10,
+    block: 12,
+    queued_task: 3,
+    treasurer: 8,
+    duplicate_delivery: 1,
+    operator: 0.2,
+    forgotten_hold: 0.1,
+}
+ON_A_CONNECTION = {request_in_sql: 2, request_in_transactions: 2, late_report: 1}
+ON_JOBS = {job: 1, late_report: 1}
