@@ -44,11 +44,7 @@ def list_holds(
     tests = {"%s = ANY (tenant || also)": tenant, "state = %s": state, "starts_with(reference, %s)": prefix}
     given = {test: to_text(value, "a filter") for test, value in tests.items() if value is not None}
     order = "reserved DESC" if largest_first else "held_at" if state == "held" else "held_at DESC"
-    return _reports(
-        database,
-        f"{' AND '.join(given) or 'true'} ORDER BY {order}, hold_id LIMIT %s OFFSET %s",
-        [*given.values(), limit, offset],
-    )
+    return _reports(database, " AND ".join(given) or "true", order, [*given.values(), limit, offset])
 
 
 def search_holds(
@@ -60,8 +56,8 @@ def search_holds(
         hold_id = to_hold_id(id_or_reference)
     found = _reports(
         database,
-        "(hold_id = %s OR reference = %s) AND coalesce(tenant = %s, true) "
-        "ORDER BY held_at DESC, hold_id LIMIT %s OFFSET %s",
+        "(hold_id = %s OR reference = %s) AND coalesce(tenant = %s, true)",
+        "held_at DESC",
         [hold_id, to_text(id_or_reference, "a reference"), tenant and to_text(tenant, "tenant"), limit, offset],
     )
     return [hold for hold in found if hold["id"] == hold_id] or found
@@ -91,8 +87,16 @@ def _by(extra: dict[str, Any]) -> str:
     return f"{who} (role {extra.get('role')})"
 
 
-def _reports(database: Database, condition: str, params: list[object]) -> list[HoldReport]:
-    rows = database.rows(f"SELECT {_COLUMNS} FROM holdkeeper.holds WHERE {condition}", params, needs="ledger")
+def _reports(database: Database, condition: str, order: str, params: list[object]) -> list[HoldReport]:
+    """`params` are those of the condition, then the limit and the offset."""
+    # The ids are chosen first, or the view would look up the policy of every hold that matches.
+    rows = database.rows(
+        f"""SELECT {_COLUMNS} FROM holdkeeper.holds WHERE hold_id = ANY (ARRAY(
+                SELECT hold_id FROM holdkeeper.holds WHERE {condition} ORDER BY {order}, hold_id LIMIT %s OFFSET %s))
+            ORDER BY {order}, hold_id""",
+        params,
+        needs="ledger",
+    )
     return [
         asdict(hold_from_view(row))
         | {"reserved": row["reserved"], "net_cost": row["net_cost"], "closed_by": _what_will_close(row)}

@@ -42,7 +42,9 @@ def overview(request: Request, database: Database) -> Response:
     page = None
     if database.kind() == "ledger":
         page = _page(request, lambda **window: budgets.fullest_budgets(database, containing=name, **window))
-    return render(request, "overview", health=status(database), page=page, name=name)
+    # Judging health reads every open hold, which someone who is looking for a budget need not wait for.
+    is_browsing = page and (name or page.number > 1)
+    return render(request, "overview", health=None if is_browsing else status(database), page=page, name=name)
 
 
 def budget(request: Request, database: Database) -> Response:

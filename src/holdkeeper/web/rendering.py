@@ -34,7 +34,7 @@ def _shown(value: object) -> object:
 
 def _percent(part: Decimal, whole: Decimal) -> str:
     """A length in a drawing, kept within it."""
-    return f"{min(max(part / whole, Decimal(0)), Decimal(1)) if whole else 0:.2%}"
+    return f"{min(max(part / whole, Decimal(0)), Decimal(1)) if whole > 0 else 0:.2%}"
 
 
 def _sentence(text: str) -> Markup:

@@ -1,0 +1,78 @@
+import subprocess
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from playwright.sync_api import sync_playwright
+from support import environment, require_program
+from support.commands import BIN
+
+from holdkeeper import Ledger
+
+
+class Ui:
+    """A running `holdkeeper ui`."""
+
+    def __init__(self, process):
+        self.process = process
+        self.address = process.stdout.readline().strip()
+        assert self.address, process.stderr.read()
+        self.origin, self.token, _ = self.address.rsplit("/", 2)
+        self.port = httpx.URL(self.origin).port
+        self.client = httpx.Client(base_url=self.address, trust_env=False, follow_redirects=True, timeout=60)
+
+    def get(self, path="", expect=200):
+        response = self.client.get(path)
+        assert response.status_code == expect, response.text
+        return response.text
+
+
+@pytest.fixture
+def serve():
+    """`serve(url, *args)` starts the command, which ends with the test."""
+    with ExitStack() as stack:
+
+        def start(url, *args):
+            command = [BIN / "holdkeeper", "ui", *map(str, args)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            process = stack.enter_context(subprocess.Popen(command, env=environment(url), text=True, **pipes))
+            stack.callback(process.kill)
+            started = Ui(process)
+            stack.enter_context(started.client)
+            return started
+
+        yield start
+
+
+@pytest.fixture
+def ui(serve, url):
+    return serve(url)
+
+
+@pytest.fixture
+def ledger(url):
+    with Ledger(url) as ledger:
+        yield ledger
+
+
+# Playwright keeps an event loop running in this thread, so it must end before other modules' tests begin.
+@pytest.fixture(scope="module")
+def browser():
+    chromium = require_program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser, ui):
+    """The front page, with no JavaScript. Whatever follows must ask only this server, and break no rule of its own."""
+    with browser.new_context(java_script_enabled=False) as context:
+        page, requests, messages = context.new_page(), [], []
+        page.on("request", lambda request: requests.append(request))
+        page.on("console", lambda message: messages.append(message.text))
+        page.goto(ui.address)
+        yield page
+        assert [request.url for request in requests if not request.url.startswith(ui.address)] == []
+        assert not any(request.headers.get("referer") for request in requests)
+        assert [message for message in messages if "Content Security Policy" in message] == []
+        assert context.cookies() == []
