@@ -142,6 +142,18 @@ def test_a_failed_exit_logs_the_cost_and_leaves_the_blocks_own_exception(connect
     assert states(url) == ["held"]
 
 
+@pytest.mark.parametrize("call", ["note", "settle"])
+def test_a_cost_that_an_outage_kept_from_the_exit_is_recorded_after_it(connect, proxy, url, call):
+    with pytest.raises(Unavailable), connect(proxy.url, timeout=1).hold("acme", 10, ttl=1) as hold:
+        cut_off(proxy)
+        getattr(hold, call)(7)
+    wait_until(lambda: connect().run_tick().holds_succeeded)
+    proxy.heal()
+    wait_until(lambda: totals(url) == (7, 0))
+    assert connect().settle(hold.id, 7).charged == 7
+    assert (totals(url), states(url)) == ((7, 0), ["expired"])
+
+
 def test_a_failed_exit_of_a_block_that_ended_normally_raises_what_repeats_it(connect, proxy, url):
     with pytest.raises(Unavailable) as raised, connect(proxy.url, timeout=1).hold("acme", 10) as hold:
         hold.note(2)

@@ -128,7 +128,7 @@ class _Block:
         return self._owns_hold and not self._has_tried_to_settle and not self._lease.is_closed
 
     def _send_noted(self) -> Steps[None]:
-        if self._lease.noted > self._lease.confirmed:
+        if self._lease.has_unsent_cost:
             yield from _Block.progress.steps(self, self._lease.noted)
 
     def _last_writes(self, has_failed: bool) -> Steps[None]:
@@ -151,7 +151,7 @@ class _Block:
 
     @property
     def _has_last_writes(self) -> bool:
-        return self._must_release or self._unconfirmed_settle is not None or self._lease.noted > self._lease.confirmed
+        return self._must_release or self._unconfirmed_settle is not None or self._lease.has_unsent_cost
 
     def _end(self) -> bool:
         """False in a forked child, which must not close its parent's hold, and once no thread can run any more."""
@@ -162,7 +162,9 @@ class _Block:
         try:
             run(self._last_writes(has_failed), self._home.answer)
         finally:
-            self._home.leases.discard(self._lease)
+            if self._unconfirmed_settle is not None:
+                self._lease.noted = self._unconfirmed_settle  # as progress, which leaves the settle to its caller
+            self._home.end_lease(self._lease)
 
 
 class HoldBlock(_Block, Blocking):
@@ -197,7 +199,7 @@ class AsyncHoldBlock(_Block, Awaiting):
         if not self._end():
             return
         if not self._has_last_writes:
-            self._home.leases.discard(self._lease)
+            self._home.end_lease(self._lease)
             return
         writes = self._home.start_errand("exit", lambda: self._exit(error_type is not None))
         if cancellation := await outlast_cancellation(writes):

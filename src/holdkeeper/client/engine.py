@@ -30,7 +30,7 @@ class Engine:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.batcher = Batcher(database)
-        self.leases = Patrol("renewal", 0.1, Lease.renew_if_due)
+        self.leases = Patrol("renewal", 0.1, self._tend)
         self.runner = Runner()
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
         self.unconfirmed_ids: dict[tuple[str, str], str] = {}
@@ -38,6 +38,17 @@ class Engine:
         self._errands: set[Future[None]] = set()
         self._is_ending = False
         _engines.add(self)
+
+    def end_lease(self, lease: Lease) -> None:
+        """A cost that an outage kept from the database stays on patrol, and is sent until it is confirmed."""
+        lease.has_ended = True
+        if not lease.has_unsent_cost:
+            self.leases.discard(lease)
+
+    def _tend(self, lease: Lease, now: float) -> None:
+        lease.renew_if_due(now)
+        if lease.has_ended:
+            self.end_lease(lease)
 
     def start_errand(self, name: str, work: Callable[[], None]) -> Future[None]:
         """Run writes in a thread, which no cancellation reaches, and which `finish` waits for."""

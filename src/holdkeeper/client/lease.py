@@ -24,6 +24,7 @@ class Lease:
         self.is_closing = False  # its own block has asked to close it, so finding it closed proves nothing
         self.is_closed = False
         self.is_lost = False
+        self.has_ended = False  # its block has, so it is renewed no more
         self._batcher = batcher
         self._interval = min(ttl_seconds / 3, _LONGEST_INTERVAL) if ttl_seconds else _LONGEST_INTERVAL
         self._due = asked_at + self._interval  # a busy event loop may have been slow to take the answer
@@ -31,12 +32,16 @@ class Lease:
         self._renewal: Ticket | None = None
         self._report: Ticket | None = None
 
+    @property
+    def has_unsent_cost(self) -> bool:
+        return self.noted > self.confirmed
+
     def renew_if_due(self, now: float) -> None:
         if now < self._due or _is_in_flight(self._renewal):
             return
         self._due = now + self._interval
         # Two calls, because progress needs the budgets' locks and a heartbeat must never wait for those.
-        if not self.is_closed:
+        if not self.is_closed and not self.has_ended:
             heartbeat = {"op": "heartbeat", "hold_id": self.hold_id.hex}
             self._renewal = self._batcher.submit(Ticket(heartbeat, on_done=self._on_renewed), is_renewal=True)
         if not _is_in_flight(self._report):
@@ -44,7 +49,7 @@ class Lease:
 
     def report(self) -> None:
         """Send what is noted, without waiting for the answer."""
-        if self.noted > self.confirmed:
+        if self.has_unsent_cost:
             progress = {"op": "progress", "hold_id": self.hold_id.hex, "amount": str(self.noted)}
             self._report = self._batcher.submit(Ticket(progress, on_done=self._on_reported))
 
