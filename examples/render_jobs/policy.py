@@ -2,10 +2,10 @@
 
 from farm import JOB_LOCKS, PRICE_OF_A_FRAME, connect
 
-from holdkeeper import Hold, Keep, Release, Settle
+from holdkeeper import Decision, Hold, Keep, Release, Settle
 
 
-def decide(hold: Hold) -> Keep | Release | Settle:
+def decide(hold: Hold) -> Decision:
     with connect() as db, db.transaction():
         job = db.execute("SELECT id, state FROM jobs WHERE hold_id = %s", [hold.id]).fetchone()
         if job is None:

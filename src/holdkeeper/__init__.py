@@ -13,13 +13,14 @@ from holdkeeper.errors import (
     UnknownHold,
     UnknownTenant,
 )
-from holdkeeper.model import Balance, Hold, Keep, Outcome, ReconcileReport, Release, Settle, TickReport
+from holdkeeper.model import Balance, Decision, Hold, Keep, Outcome, ReconcileReport, Release, Settle, TickReport
 
 __all__ = [
     "AsyncHoldBlock",
     "AsyncLedger",
     "Balance",
     "Conflict",
+    "Decision",
     "Hold",
     "HoldBlock",
     "HoldClosed",
