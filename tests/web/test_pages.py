@@ -122,7 +122,7 @@ def test_a_timeline_reads_the_same_before_and_after_it_is_sealed(page, ledger):
 
 
 def test_any_name_is_text_and_its_links_lead_to_it(page, ledger, ui):
-    names = ["..", " a/../b?c&page=x#e%2F+ \u202e予算\nמחיר ", "</title>\"'><img src=x>{{7*7}}"]
+    names = ["..", " a/../b?c&page=x#e%2F+ \u202e予算\nשקל ", "</title>\"'><img src=x>{{7*7}}"]
     for name in names:
         ledger.set_budget(name, cap=5)
         ledger.reserve(name, 1, ttl=None, reference=name, metadata={name: name})
