@@ -11,6 +11,7 @@ class Break(NamedTuple):
     promise: str
     sql: str
     faults: tuple[str, ...] = ()  # what it takes to show
+    needs_daemons: bool = False
 
 
 def _trigger(event, when, action):
@@ -40,7 +41,9 @@ BREAKS = {
     ),
     "settled-twice": Break("3", _trigger(_HOLD_UPDATE, _SETTLES, "NEW.settled_at := NULL")),
     "estimate-charged": Break("3", _trigger(_HOLD_UPDATE, _RELEASES, _CHARGE_ESTIMATE)),
-    "cover-ignored": Break("4", _trigger("INSERT ON holdkeeper.policy", "NEW.prefix <> ''", "NEW.prefix := 'other:'")),
+    "cover-ignored": Break(
+        "4", _trigger("INSERT ON holdkeeper.policy", "NEW.prefix <> ''", "NEW.prefix := 'other:'"), needs_daemons=True
+    ),
     "record-dropped": Break(
         "5", _trigger("INSERT ON holdkeeper.audit_pending", "NEW.kind = 'hold_released'", "RETURN NULL")
     ),

@@ -12,7 +12,7 @@ from random import Random
 
 from support import Proxy, environment, migrated, sql, wait_until
 
-from chaos import policy, stories
+from chaos import policy
 from chaos.caller import Caller
 from chaos.journal import Journal
 from chaos.plan import JOB_PREFIX
@@ -101,8 +101,7 @@ class Cluster:
         for node in self.daemons + self.workers:
             stack.callback(node.kill)
 
-    def open(self):
-        self.play(stories.open_budgets)
+    def start_daemons(self):
         for daemon in self.daemons:
             daemon.start()
         wait_until(self._is_covered, timeout=120, what="the policy's cover", interval=0.2)

@@ -111,16 +111,20 @@ class Faults:
         self._cluster.play(stories.long_transaction, random.uniform(0.3, 2.5))
 
     def hang_policy(self, random):
-        self._upset_policy("hang")
+        return self._upset_policy("hang")
 
     def fail_policy(self, random):
-        self._upset_policy("raise")
+        return self._upset_policy("raise")
 
     def _upset_policy(self, how):
         flag = self._cluster.folder / how
         flag.touch()
-        time.sleep(4)
+        for _ in range(6):  # a daemon asks every 5 s
+            time.sleep(1)
+            if has_landed := flag.stat().st_size > 0:
+                break
         flag.unlink()
+        return has_landed
 
     def _proxy(self, random):
         return random.choice([self._cluster.worker_proxy] * 2 + [self._cluster.daemon_proxy])

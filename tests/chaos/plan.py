@@ -6,12 +6,12 @@ BUDGETS = {
     "model:large": {"cap": "30", "period": "week"},
     "model:small": {"prepaid": True},
     "team:東": {"cap": "20", "period": "day", "timezone": "America/New_York", "also": ["org:north"]},
-    "key:1": {"cap": "10", "period": "lifetime", "also": ["team:東"]},
+    "key:1": {"cap": "3", "period": "lifetime", "also": ["team:東"]},
     "key:2": {"cap": None, "also": ["team:東"]},
     "key:3": {"prepaid": True, "also": ["org:south"]},
     'key:"4"': {"cap": "10", "period": "day", "also": ["org:south"]},
     "solo:1": {"prepaid": True},
-    "solo:2": {"cap": "10"},
+    "solo:2": {"cap": "3"},
     "quiet": {"cap": None},  # no worker uses it, so none can have it locked
 }
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]

@@ -2,8 +2,9 @@
 
 import functools
 import os
+import random
 import time
-from pathlib import Path
+from contextlib import suppress
 
 import psycopg
 
@@ -24,10 +25,12 @@ def _connection():
 
 
 def decide(hold):
-    if Path("hang").exists():
-        time.sleep(3600)
-    if Path("raise").exists():
-        raise RuntimeError("The job store is on fire.")
+    for flag in random.sample(["hang", "raise"], 2):
+        with suppress(FileNotFoundError):
+            os.truncate(flag, 1)  # tells the simulator that the fault has landed
+            if flag == "hang":
+                time.sleep(3600)
+            raise RuntimeError("The job store is on fire.")
     if _connection().closed:
         _connection.cache_clear()
     match _connection().execute("SELECT state, cost FROM job WHERE reference = %s", [hold.reference]).fetchone():

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import psycopg
-from support import sql
+from support import sql, wait_until
 
-from chaos import policy
+from chaos import policy, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
 from chaos.cluster import Cluster
@@ -15,7 +15,8 @@ from chaos.faults import STORM, Faults
 
 # A daemon needs 5 s of contact, and up to 5 s more for its next tick.
 CALM_SECONDS = 12
-MOST_EXTRA_SECONDS = 100
+ROUND_CALLS = 400
+MOST_EXTRA_SECONDS = 200
 # What a run must have seen to mean anything.
 ESSENTIAL = ["expiry", "policy's verdict", "late settle", "refusal for lack of room", "replay", "unknown outcome"]
 
@@ -53,11 +54,12 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
     with ExitStack() as stack:
         cluster = Cluster(stack, folder, seed, load)
         injector, count_calls = Faults(cluster, seed), CallCounter(folder)
-        cluster.open()
+        cluster.play(stories.open_budgets)
+        cluster.start_daemons()
         started, give_up_at = time.monotonic(), None
         while True:
             with cluster.working():
-                _calm(cluster, 3)
+                _await_calls(cluster, count_calls, ROUND_CALLS)
                 while True:
                     injector.storm(STORM)
                     _calm(cluster, CALM_SECONDS)
@@ -72,22 +74,29 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
 
 
 def run_broken(folder, seed, load, name):
-    """Run a broken product in ever longer rounds, until the auditor objects under the break's promise."""
+    """Run a broken product in rounds, until the auditor objects under the break's promise."""
     broken = BREAKS[name]
     with ExitStack() as stack:
         cluster = Cluster(stack, folder, seed, load)
-        injector = Faults(cluster, seed)
+        injector, count_calls = Faults(cluster, seed), CallCounter(folder)
         sql(cluster.url, broken.sql)
-        cluster.open()
-        started, round_seconds = time.monotonic(), 2
+        cluster.play(stories.open_budgets)
+        if broken.needs_daemons:
+            cluster.start_daemons()
+        started = time.monotonic()
         while True:
             with cluster.working():
-                _calm(cluster, round_seconds)
+                _await_calls(cluster, count_calls, ROUND_CALLS)
+                _calm(cluster, CALM_SECONDS / 2 if broken.needs_daemons else 0)
                 injector.storm(broken.faults)
             report = Report(_audit(cluster, injector), injector, time.monotonic() - started)
             if report.findings.violations[broken.promise] or report.seconds > MOST_EXTRA_SECONDS:
                 return report
-            round_seconds *= 1.5
+
+
+def _await_calls(cluster, count_calls, more):
+    goal = count_calls() + more
+    wait_until(lambda: cluster.check() or count_calls() >= goal, timeout=120, what=f"{more} calls", interval=0.2)
 
 
 def _calm(cluster, seconds):
