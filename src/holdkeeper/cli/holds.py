@@ -68,7 +68,7 @@ def show(
         if len(found) > 1:
             tenants = ", ".join(repr(hold["tenant"]) for hold in found[:5])
             raise InvalidInput(f"Several tenants use this reference ({tenants}); choose one with --tenant.")
-        current_head(database)  # seals, so that the history is whole
+        current_head(database)  # seals, so that each event has its seq
         hold = found[0] | {"history": holds.history(database, found[0]["id"])}
     if as_json:
         print_json(hold)

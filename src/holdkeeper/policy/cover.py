@@ -27,7 +27,9 @@ def covers(database: Database) -> list[dict[str, Any]]:
                   coalesce(open_holds, 0) AS open_holds, coalesce(lapsed_holds, 0) AS lapsed_holds
            FROM holdkeeper.policy LEFT JOIN (
                SELECT covered_by, count(*) AS open_holds, count(*) FILTER (WHERE expires_at < at) AS lapsed_holds
-               FROM holdkeeper.holds WHERE state = 'held' GROUP BY covered_by
+               FROM holdkeeper.holds
+               WHERE state = 'held' AND reference ^@ ANY (ARRAY(SELECT prefix FROM holdkeeper.policy))
+               GROUP BY covered_by
            ) counted ON covered_by = prefix
            ORDER BY prefix""",
         needs="ledger",

@@ -24,8 +24,8 @@ _HISTORY = """
     UNION ALL
     SELECT NULL, id, (extract(epoch FROM at) * 1e9)::bigint, jsonb_strip_nulls(jsonb_build_object(
         'kind', 'ai.' || kind, 'tenant_id', tenant_id, 'actor', actor, 'role', role, 'policy', policy,
-        'tick_id', tick_id, 'charge_usd', charge::text, 'held_change_usd', held_change::text))
-    FROM holdkeeper.audit_pending WHERE %(with_unsealed)s AND hold_id = %(hold_id)s::uuid
+        'tick_id', tick_id, 'amount_usd', amount::text, 'charge_usd', charge::text, 'held_change_usd', held_change::text))
+    FROM holdkeeper.audit_pending WHERE hold_id = %(hold_id)s::uuid
     ORDER BY seq, id
 """
 
@@ -63,12 +63,12 @@ def search_holds(
     return [hold for hold in found if hold["id"] == hold_id] or found
 
 
-def history(database: Database, hold_id: UUID, *, with_unsealed: bool = False) -> list[dict[str, Any]]:
+def history(database: Database, hold_id: UUID) -> list[dict[str, Any]]:
     """The hold's records, in order: each is the record's `extra`, with `seq`, `at` and `by`.
 
-    `with_unsealed` is for a reader that must not seal. It adds the changes that wait for that, with no `seq`.
+    Changes that are not sealed yet come last, with no `seq`.
     """
-    records = database.rows(_HISTORY, {"hold_id": str(hold_id), "with_unsealed": with_unsealed})
+    records = database.rows(_HISTORY, {"hold_id": str(hold_id)})
     return [
         {
             "seq": record["seq"],

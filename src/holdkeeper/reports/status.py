@@ -119,7 +119,8 @@ def _judge_old_holds(found: Status, database: Database) -> None:
         """SELECT count(*) FILTER (WHERE covered_by IS NOT NULL AND expires_at < at) AS kept,
                   count(*) FILTER (WHERE covered_by IS NULL AND expires_at IS NULL) AS unwatched
            FROM holdkeeper.holds
-           WHERE state = 'held' AND held_at < (SELECT holdkeeper.clock() - make_interval(secs => %s))""",
+           WHERE state = 'held' AND held_at < (SELECT holdkeeper.clock() - make_interval(secs => %s))
+             AND (expires_at IS NULL OR expires_at < at)""",
         [_OLD_HOLD_SECONDS],
     )
     for count, which in (

@@ -81,7 +81,7 @@ def hold(request: Request, database: Database) -> Response:
     has_ledger = database.kind() == "ledger"
     matches = holds.search_holds(database, str(hold_id)) if has_ledger else []
     found = next((match for match in matches if match["id"] == hold_id), None)
-    events = holds.history(database, hold_id, with_unsealed=True)
+    events = holds.history(database, hold_id)
     if not found and not events:
         raise UnknownHold(
             f"No hold has the id {hold_id}."
