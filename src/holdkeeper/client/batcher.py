@@ -37,6 +37,8 @@ _GIVE_WAY_SECONDS = 1  # how long a stuck budget goes without a lane when they a
 _RENEWAL_SECONDS = 2
 _FIRST_ATTEMPT_SECONDS = 5
 _IDLE_SECONDS = 5
+# Calls that may be refused now and granted a moment later. Each attempt at one is void after its deadline.
+_REFUSABLE = ("reserve", "resize", "refund")
 
 _APPLY = "SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text)"
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
@@ -55,6 +57,7 @@ class Ticket:
         "is_unwanted",
         "on_done",
         "result",
+        "stray_until",
         "trouble",
         "unconfirmed",
     )
@@ -73,6 +76,7 @@ class Ticket:
         self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
         self.unconfirmed = 0  # attempts that were sent, and not answered in time
+        self.stray_until = 0.0  # one of those could still be applied until then, so no refusal is final before
         self.result: Result = ()
         self.error: Exception | None = None
         self._latch = threading.Lock()
@@ -174,12 +178,13 @@ class Batcher:
         waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
         # Longer each time, in case the database is not silent but slow.
         seconds = min(lane.attempt_seconds, _FIRST_ATTEMPT_SECONDS * (1 + batch[0].unconfirmed))
-        link = None
+        link, sent_at = None, time.monotonic()
+        given_up_at = sent_at + seconds
         try:
             with self._database.link(seconds, "ledger") as link:
                 for ticket in batch:
-                    if ticket.call["op"] == "resize":
-                        ticket.call["not_after"] = link.server_time(ticket.deadline)
+                    if ticket.call["op"] in _REFUSABLE:
+                        ticket.call["not_after"] = link.server_time(min(given_up_at, ticket.deadline))
                 calls = _encode([ticket.call for ticket in batch])
                 results = link.fetch(_APPLY, (calls, *waiting), tuple_row)
         except Unavailable as error:
@@ -187,6 +192,8 @@ class Batcher:
             for ticket in batch:
                 ticket.trouble = str(error)
                 ticket.unconfirmed += link is not None
+                if link and "not_after" in ticket.call:
+                    ticket.stray_until = max(ticket.stray_until, given_up_at)
             with self._lock:
                 lane.tickets.extendleft(reversed(batch))
             return
@@ -204,6 +211,8 @@ class Batcher:
         for ticket, result in zip(batch, results, strict=True):
             if result[STATUS] == "busy":
                 busy.append((ticket, result[MESSAGE]))
+            elif sent_at < ticket.stray_until and result[STATUS] in ("over_budget", "conflict"):
+                busy.append((ticket, None))
             elif self._open.discard(ticket):
                 ticket.result = result
                 answered.append(ticket)

@@ -50,8 +50,8 @@ BEGIN
     RETURN ARRAY(SELECT hold FROM @host@.cost_ledger_hold hold WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
--- A call that sets a value, such as a resize, could undo a later call if the network held it back. So it names the time
--- at which its caller gives up, and is not applied after that. This is the real clock, as a caller's patience is real.
+-- An attempt that the network held back could undo a later call, or apply after its retry was refused. So it names the
+-- time at which its caller gives up, and is not applied after that. This is the real clock, as that patience is real.
 CREATE OR REPLACE FUNCTION holdkeeper.is_late(not_after double precision) RETURNS boolean
 LANGUAGE sql VOLATILE AS $$ SELECT clock_timestamp() > to_timestamp(not_after) $$;
 

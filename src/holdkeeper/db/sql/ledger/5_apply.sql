@@ -241,6 +241,10 @@ BEGIN
             held_change := holdkeeper.reserved(after) - holdkeeper.reserved(before);
             charge := holdkeeper.net_cost(after) - holdkeeper.net_cost(before);
         ELSIF call.op = 'reserve' THEN
+            IF holdkeeper.is_late(call.not_after) THEN
+                RETURN NEXT holdkeeper.refusal('busy', NULL);
+                CONTINUE;
+            END IF;
             call.hold_id := coalesce(call.hold_id, holdkeeper.new_id());
             after := holdkeeper.new_hold(call, names[2:], at);
             kind := 'hold_reserved';
