@@ -7,6 +7,7 @@ The limits are the database's rules. These checks catch only what could not be s
 import json
 import math
 import os
+import random
 import re
 import time
 from collections.abc import Collection, Mapping
@@ -20,10 +21,18 @@ from holdkeeper.errors import InvalidInput
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
+# Past every limit, and large enough to slow the other calls of a batch.
+_FAR_TOO_LONG = 1 << 16
+_FAR_TOO_MANY = 100
+
 # The least number that rounds to 10^15 at 12 places.
 _TOO_LARGE = Decimal("999999999999999.9999999999995")
 # Cutting after the 13th place cannot change how the database rounds to 12.
 _LAST_PLACE = Decimal("1e-13")
+
+# Not os.urandom, which lets another thread run, and so breaks a burst of calls into small batches.
+_noise = random.Random()
+os.register_at_fork(after_in_child=_noise.seed)
 
 
 def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> Decimal:
@@ -47,6 +56,8 @@ def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> D
 def to_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise InvalidInput(f"{name} must be text, not {brief(value)}.")
+    if len(value) > _FAR_TOO_LONG:
+        raise InvalidInput(f"{name} is far too long; a name has 1 to 255 characters, and other text at most 16 KiB.")
     if "\0" in value:
         raise InvalidInput(f"{name} must not contain a NUL character.")
     try:
@@ -65,7 +76,10 @@ def to_tenants(value: object, name: str = "also") -> list[str]:
         return [to_text(value, name)]
     if not isinstance(value, Collection):
         raise InvalidInput(f"{name} must be a list of tenant names, not {brief(value)}.")
-    return [to_text(tenant, f"a tenant in {name}") for tenant in value]
+    tenants = list(dict.fromkeys(to_text(tenant, f"a tenant in {name}") for tenant in value))
+    if len(tenants) > _FAR_TOO_MANY:
+        raise InvalidInput(f"{name} names {len(tenants)} tenants, and a hold can count against at most 8 budgets.")
+    return tenants
 
 
 def to_seconds(value: object, name: str) -> float:
@@ -114,8 +128,8 @@ def to_metadata(value: object) -> object:
 
 def new_id() -> str:
     """A version 7 UUID in hex. Ids that grow with time keep index inserts on pages already in memory."""
-    noise = os.urandom(9).hex()
-    return f"{time.time_ns() // 1_000_000:012x}7{noise[:3]}8{noise[3:]}"
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    return f"{milliseconds:012x}7{nanoseconds >> 8:03x}8{nanoseconds & 255:02x}{_noise.getrandbits(52):013x}"
 
 
 def format_amount(amount: Decimal) -> str:
@@ -144,7 +158,7 @@ def printable(text: str) -> str:
 def without_passwords(text: str) -> str:
     """For text that others wrote, such as a policy's traceback, which may quote a connection string."""
     text = re.sub(r"(://[^\s:/@]*:)[^\s\"]*@", r"\1***@", text)
-    return re.sub(r"(?i)(password\s*=\s*)('[^']*'|[^\s&\"\\]+)", r"\1***", text)
+    return re.sub(r"""(?i)(password['"]?\s*[=:]\s*)('[^']*'|"[^"]*"|[^\s&"\\]+)""", r"\1***", text)
 
 
 def json_default(value: object) -> object:

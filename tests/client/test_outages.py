@@ -3,9 +3,11 @@ import socket
 import time
 from contextlib import contextmanager
 
+import psutil
+import psycopg
 import pytest
 from support import Standby, crash, frozen, migrated, sql, wait_until
-from support.clients import locked, start, states, totals, wait_for_renewals
+from support.clients import locked, start, states, totals, wait_for_renewals, waiters
 from support.databases import with_ports
 
 from holdkeeper import HoldkeeperError, Ledger, SchemaError, Unavailable
@@ -17,6 +19,12 @@ def unavailable_after(seconds):
     with pytest.raises(Unavailable) as raised:
         yield raised
     assert seconds - 0.6 <= time.monotonic() - started < seconds + 2
+
+
+def backend_of(url, application):
+    ours = "application_name = %s AND datname = current_database()"
+    [(pid,)] = sql(url, f"SELECT pid FROM pg_stat_activity WHERE {ours}", application)
+    return pid
 
 
 def all_fail_on_time(ledger, hold):
@@ -148,13 +156,38 @@ def test_a_call_that_the_network_held_back_past_its_deadline_undoes_no_later_cal
     with pytest.raises(Unavailable):
         change(ledger, 5)
     change(other, 7)
-    [(delayed,)] = sql(
-        url, "SELECT pid FROM pg_stat_activity WHERE application_name = 'delayed' AND datname = current_database()"
-    )
+    delayed = backend_of(url, "delayed")
     proxy.heal()
     wait_until(lambda: not sql(url, "SELECT 1 FROM pg_stat_activity WHERE pid = %s", delayed))
     balance = other.balance("acme")
     assert (balance.held if op == "resize" else balance.cap) == 7
+
+
+def test_a_read_leaves_a_connection_that_has_gone_silent(connect, url):
+    ledger = connect(f"{url}?application_name=reader", timeout=4)
+    ledger.balance("acme")
+    backend = psutil.Process(backend_of(url, "reader"))
+    backend.suspend()
+    try:
+        assert ledger.balance("acme").cap == 100
+    finally:
+        backend.resume()
+
+
+def test_calls_that_gave_up_on_a_locked_table_leave_no_backend_waiting(connect, url):
+    with psycopg.connect(url) as maintenance:
+        maintenance.execute("LOCK TABLE cost_ledger_hold")
+        with pytest.raises(Unavailable):
+            connect(timeout=2).reserve("acme", 1, ttl=60)
+        wait_until(lambda: not waiters(url))
+
+
+def test_a_reserve_is_served_after_the_clients_clock_and_the_servers_have_parted(connect):
+    ledger = connect(timeout=3)
+    ledger.balance("acme")
+    [link] = ledger._database._idle
+    link._server_lead -= 3600  # as after the client's machine has slept
+    assert ledger.reserve("acme", 1, ttl=60).state == "held"
 
 
 def test_a_call_that_gave_up_on_a_lock_says_so(connect, url):

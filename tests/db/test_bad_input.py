@@ -98,6 +98,10 @@ def test_an_odd_password_works_and_stays_out_of_later_errors(postgres, url):
     assert '"absent" does not exist' in refusal(postgres.url_for("absent", role, ODD_PASSWORD), "tick", expect=1)
 
 
+def test_a_misplaced_url_is_quoted_without_its_password():
+    assert "me:***@" in refusal(None, "migrate", "postgresql://me:hunter2@db.invalid/books", expect=2)
+
+
 def test_a_server_that_cannot_be_reached(url):
     with Proxy(url) as proxy:
         proxy.refuse()

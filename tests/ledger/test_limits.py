@@ -75,6 +75,7 @@ def test_a_bad_amount_is_refused_by_every_call_on_a_hold(caller, tenant, refused
         ("metadata.*32 levels", {"metadata": nested(33)}),
         ("metadata.*16 KiB", {"metadata": {"a": "x" * 16_376}}),
         ("metadata.*16 KiB", {"metadata": {"a": "界" * 6000}}),
+        ("metadata.*digits", {"metadata": {"a": [-(10**4100)]}}),
     ],
 )
 def test_a_reserve_past_a_limit_is_refused(caller, tenant, refused, name, arguments):
@@ -152,6 +153,9 @@ def test_any_mapping_and_any_collection_will_do(ledger, tenant):
         ("tenant", {"tenant": "\ud800"}),
         ("reference.*NUL", {"reference": "a\0"}),
         ("reference", {"reference": 7}),
+        ("reference is far too long", {"reference": "r" * 10**6}),
+        ("metadata is far too long", {"metadata": {"a": "x" * 10**6}}),
+        ("also.*8 budgets", {"also": [str(number) for number in range(10**4)]}),
         ("ttl", {"ttl": True}),
         ("ttl", {"ttl": "60"}),
         ("ttl", {"ttl": 10**400}),
@@ -189,6 +193,7 @@ def test_calls_that_only_python_has_keep_the_same_limits(ledger, tenant, refused
         {"period": "year"},
         {"timezone": "Mars/Olympus"},
         {"timezone": "CEST"},
+        {"timezone": "CET"},
         {"timezone": "UTC+3"},
         {"prepaid": True},
         {"prepaid": "yes"},
@@ -225,3 +230,8 @@ def test_unknown_holds_and_tenants_are_named(caller, ledger, tenant):
         caller.reserve(tenant, 1, ttl=60, also=["nobody"])
     assert figures(caller, tenant) == (0, 0, 100)
     assert ledger.get(missing) is ledger.find(tenant, "nothing") is None
+
+
+@pytest.mark.parametrize(("timezone", "hour"), [("GMT", 0), ("utc", 0), ("Japan", 15)])
+def test_a_time_zone_need_not_be_an_area_and_a_city(ledger, tenant, timezone, hour):
+    assert ledger.set_budget(tenant, period="day", timezone=timezone).resets_at.hour == hour

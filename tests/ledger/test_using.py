@@ -124,3 +124,9 @@ def test_a_database_without_a_ledger_says_why_and_the_transaction_survives(reque
                 with pytest.raises(SchemaError, match=why):
                     call(*arguments, **options)
     assert sql(url, "SELECT * FROM mine") == []
+
+
+def test_a_grant_locks_its_own_budget_alone(ledger, connect):
+    ledger.set_budget("credit", prepaid=True, also=["acme"])
+    ledger.using(connect()).grant("credit", 5)
+    assert ledger.reserve("acme", 1, ttl=60).state == "held"

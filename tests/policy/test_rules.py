@@ -209,6 +209,16 @@ def test_a_password_in_a_traceback_is_not_logged(reserve, verdicts, caplog):
     assert "hunter2" not in caplog.text
 
 
+def test_a_password_in_a_line_of_source_is_not_logged(reserve, verdicts, caplog):
+    def decide(hold):
+        return int(password="hunter2", options={"password": "hunter3"})
+
+    reserve("a")
+    verdicts(decide)
+    assert "password=***" in caplog.text
+    assert "hunter" not in caplog.text
+
+
 @pytest.mark.parametrize("dry_run", [True, 1, "false"])
 def test_a_dry_run_asks_the_real_policy_and_writes_nothing(reserve, verdicts, everything, dry_run):
     reserve("a", "b", "c")

@@ -42,7 +42,13 @@ def cost_hold_expiry() -> None:
 def _run(commands: typer.Typer) -> None:
     sys.path.append("")  # policies are often modules in the current folder; last, so that it shadows nothing
     try:
-        commands()
+        sys.exit(commands(standalone_mode=False))
+    except typer.TyperException as error:  # wrong usage, which may quote a misplaced URL
+        lines = without_passwords(error.format_message()).split("\n")
+        if len(lines) == 1 and (context := getattr(error, "ctx", None)):
+            lines = [f"{lines[0].rstrip('.')}; see `{context.command_path} --help`."]
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        sys.exit(2)
     except HoldkeeperError as error:
         message = str(error)
         if isinstance(error, Unavailable) and error.reference:

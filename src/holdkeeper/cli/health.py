@@ -46,7 +46,7 @@ def check(url: Url = None, as_json: Json = False) -> None:
         print_json(found)
     elif found.ok:
         say(
-            f"The chain holds ({found.chain.records} records), and every budget's totals add up ({found.budgets} in all).",
+            f"The chain holds ({found.chain.records} records), and the budgets add up ({found.budgets} in all).",
             "green",
         )
     else:

@@ -5,20 +5,18 @@ waits for a lock. A call that finds its budget locked moves to a lane that waits
 no other. Every call is safe to send again, so an unknown outcome is simply retried.
 """
 
-import asyncio
 import copy
 import json
 import logging
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Sequence
 from uuid import UUID
 
 from psycopg.rows import tuple_row
 
+from holdkeeper.client.tickets import Ticket, announce
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import MESSAGE, STATUS, Result
 from holdkeeper.db.threads import Patrol, start_thread
@@ -42,57 +40,6 @@ _REFUSABLE = ("reserve", "resize", "refund")
 
 _APPLY = "SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text)"
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-
-
-class Ticket:
-    """One call, from being queued until it has a result or an error."""
-
-    __slots__ = (
-        "_latch",
-        "call",
-        "deadline",
-        "error",
-        "future",
-        "is_done",
-        "is_unwanted",
-        "on_done",
-        "result",
-        "stray_until",
-        "trouble",
-        "unconfirmed",
-    )
-
-    def __init__(
-        self,
-        call: dict[str, Any],
-        future: asyncio.Future[None] | None = None,
-        on_done: Callable[["Ticket"], None] | None = None,
-    ) -> None:
-        self.call = call
-        self.future = future
-        self.on_done = on_done
-        self.deadline = 0.0
-        self.is_done = False
-        self.is_unwanted = False  # send it no more
-        self.trouble: str | None = None  # why an attempt's outcome is unknown
-        self.unconfirmed = 0  # attempts that were sent, and not answered in time
-        self.stray_until = 0.0  # one of those could still be applied until then, so no refusal is final before
-        self.result: Result = ()
-        self.error: Exception | None = None
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    def wait(self) -> Result:
-        if not self.is_done:
-            with self._latch:
-                pass
-        if self.error:
-            raise self.error
-        return self.result
-
-    def join(self, timeout: float) -> None:
-        if self._latch.acquire(timeout=timeout):
-            self._latch.release()
 
 
 class _Lane:
@@ -175,25 +122,11 @@ class Batcher:
                 _log.exception("A batch of calls met an error.")
 
     def _send(self, lane: _Lane, batch: list[Ticket]) -> None:
-        waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
-        # Longer each time, in case the database is not silent but slow.
-        seconds = min(lane.attempt_seconds, _FIRST_ATTEMPT_SECONDS * (1 + batch[0].unconfirmed))
-        link, sent_at = None, time.monotonic()
-        given_up_at = sent_at + seconds
+        sent_at = time.monotonic()
         try:
-            with self._database.link(seconds, "ledger") as link:
-                for ticket in batch:
-                    if ticket.call["op"] in _REFUSABLE:
-                        ticket.call["not_after"] = link.server_time(min(given_up_at, ticket.deadline))
-                calls = _encode([ticket.call for ticket in batch])
-                results = link.fetch(_APPLY, (calls, *waiting), tuple_row)
-        except Unavailable as error:
+            results = self._attempt(lane, batch)
+        except Unavailable:
             lane.failures += 1
-            for ticket in batch:
-                ticket.trouble = str(error)
-                ticket.unconfirmed += link is not None
-                if link and "not_after" in ticket.call:
-                    ticket.stray_until = max(ticket.stray_until, given_up_at)
             with self._lock:
                 lane.tickets.extendleft(reversed(batch))
             return
@@ -218,10 +151,35 @@ class Batcher:
                 answered.append(ticket)
             else:
                 ticket.unconfirmed += 1
-        _announce(answered)
-        if not busy:
+        if busy:
+            self._send_again(lane, busy)
+        else:
             lane.is_stuck = False
-            return
+        announce(answered)
+
+    def _attempt(self, lane: _Lane, batch: list[Ticket]) -> Sequence[Result]:
+        waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
+        # Longer each time, in case the database is not silent but slow.
+        seconds = min(lane.attempt_seconds, _FIRST_ATTEMPT_SECONDS * (1 + batch[0].unconfirmed))
+        link, given_up_at = None, time.monotonic() + seconds
+        try:
+            with self._database.link(seconds, "ledger") as link:
+                if lane is self._polling:
+                    link.check_schema()  # which reads the server's clock again, in case a call only seemed late
+                for ticket in batch:
+                    if ticket.call["op"] in _REFUSABLE:
+                        ticket.call["not_after"] = link.server_time(min(given_up_at, ticket.deadline))
+                calls = _encode([ticket.call for ticket in batch])
+                return link.fetch(_APPLY, (calls, *waiting), tuple_row)
+        except Unavailable as error:
+            for ticket in batch:
+                ticket.trouble = str(error)
+                ticket.unconfirmed += link is not None
+                if link and "not_after" in ticket.call:
+                    ticket.stray_until = max(ticket.stray_until, given_up_at)
+            raise
+
+    def _send_again(self, lane: _Lane, busy: list[tuple[Ticket, str | None]]) -> None:
         with self._lock:
             was_stuck = lane.is_stuck
             lane.is_stuck = lane.budget is not None and any(budget == lane.budget for _, budget in busy)
@@ -275,28 +233,4 @@ class Batcher:
                 ticket.error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
             if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted:
                 _log.error("A call failed after its task was cancelled: %s To repeat: %s.", error, ticket.call)
-        _announce(failed)
-
-
-def _announce(tickets: list[Ticket]) -> None:
-    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for ticket in tickets:
-        if ticket.future:
-            futures[ticket.future.get_loop()].append(ticket.future)
-        elif ticket.on_done:
-            try:
-                ticket.on_done(ticket)
-            except Exception:  # the rest of the batch is waiting
-                _log.exception("A renewal met an error.")
-        ticket.is_done = True
-        ticket._latch.release()
-    # Waking an event loop is a system call, so each loop is woken once for a batch.
-    for loop, waiting in futures.items():
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_wake, waiting)
-
-
-def _wake(futures: list[asyncio.Future[None]]) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(None)
+        announce(failed)

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from holdkeeper.client.batcher import Batcher, Ticket
+from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.steps import Change, Query, Request
+from holdkeeper.client.tickets import Ticket
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import STATUS
 from holdkeeper.db.threads import Patrol, in_background
@@ -76,7 +77,7 @@ class Engine:
 
     def answer(self, request: Request) -> Any:
         if isinstance(request, Query):
-            return self.database.rows(request.sql, request.params, needs="ledger")
+            return self.database.rows(request.sql, request.params, needs="ledger", is_quick=True)
         if not isinstance(request, Change):
             return request.work()
         ticket = Ticket(request.call)
@@ -111,7 +112,9 @@ class Engine:
 
         def fetch() -> Any:
             timeout = deadline - time.monotonic()
-            return self.database.rows(query.sql, query.params, needs="ledger", timeout=timeout, stop=stop)
+            return self.database.rows(
+                query.sql, query.params, needs="ledger", timeout=timeout, stop=stop, is_quick=True
+            )
 
         try:
             fetching = self._query_threads.submit(fetch)
@@ -135,7 +138,7 @@ class Engine:
         try:
             if not reserve.result and (reserve.unconfirmed or isinstance(reserve.error, Unavailable)):
                 # An attempt may still be on its way. Once a repeat is answered, that attempt can take nothing.
-                attempts += self._insist(reserve.call)
+                attempts += self._insist(reserve.call, reserve.stray_until)
             if not attempts[-1].result or attempts[-1].result[STATUS] != "ok":  # a replay is someone else's
                 return
             # Each repeat raises the hold's version. Beyond ours, another caller has the reference, and needs the hold.
@@ -146,15 +149,18 @@ class Engine:
         except HoldkeeperError as error:
             _log.error("A cancelled reserve may have left hold %s open: %s", reserve.call["hold_id"], error)
 
-    def _insist(self, call: dict[str, Any]) -> list[Ticket]:
+    def _insist(self, call: dict[str, Any], stray_until: float = 0) -> list[Ticket]:
         """Outlast any outage, until the ledger or the program ends. The last of the attempts has the answer."""
         attempts = []
         while True:
-            attempts.append(self.batcher.submit(Ticket(call)))
+            attempt = Ticket(call)
+            attempt.stray_until = stray_until
+            attempts.append(self.batcher.submit(attempt))
             try:
-                attempts[-1].wait()
+                attempt.wait()
                 return attempts
             except Unavailable:
+                stray_until = attempt.stray_until
                 if self._is_ending:
                     raise
                 time.sleep(0.5)  # a full queue refuses at once

@@ -5,7 +5,8 @@ import time
 from decimal import Decimal
 from uuid import UUID
 
-from holdkeeper.client.batcher import Batcher, Ticket
+from holdkeeper.client.batcher import Batcher
+from holdkeeper.client.tickets import Ticket
 from holdkeeper.db.results import STATUS, hold_from
 from holdkeeper.errors import Unavailable
 from holdkeeper.model import Hold

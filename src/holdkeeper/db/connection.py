@@ -21,7 +21,7 @@ from psycopg.rows import RowFactory, dict_row
 
 from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED, connect_failure, query_failure
-from holdkeeper.db.threads import Patrol, in_background
+from holdkeeper.db.threads import Patrol, in_background, start_thread
 from holdkeeper.db.url import connection_options, trying_first
 from holdkeeper.errors import HoldkeeperError, SchemaError, Unavailable
 
@@ -35,6 +35,7 @@ DEADLINE = object()
 
 _MOST_IDLE_CONNECTIONS = 6
 _WATCH_SECONDS = 0.05
+_CANCEL_SECONDS = 2
 _RECHECK_SCHEMA_SECONDS = 5
 
 # At a stricter isolation level, whoever waits for a lock fails on winning it. Without warnings, a commit that the
@@ -74,10 +75,19 @@ class _Link:
             self.trouble = "The standby did not confirm the commit; try again when it is back."
 
     def cut_if_late(self, now: float) -> None:
-        if now > self.deadline:
-            self.trouble = "The database did not answer in time; check the server and the network to it."
-            with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RDWR)
+        if now <= self.deadline:
+            return
+        if not self.trouble:
+            self.trouble = "The database did not answer in time; look for a lock, a slow server or a silent network."
+            # A backend that waits for a lock does not notice a shut socket, so each retry would leave one more behind.
+            start_thread("cancel", lambda: self.cancel(_CANCEL_SECONDS))
+            return
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def cancel(self, timeout: float) -> None:
+        with suppress(psycopg.Error):
+            self.connection.cancel_safe(timeout=timeout)
 
     def check_schema(self) -> None:
         try:
@@ -151,8 +161,12 @@ class Database:
         needs: Needs = "sweeper",
         timeout: float | None = None,
         stop: threading.Event | None = None,
+        is_quick: bool = False,
     ) -> list[dict[str, Any]]:
-        """Run one statement that is safe to repeat, at READ COMMITTED. Once `stop` is set, it is sent no more."""
+        """Run one statement that is safe to repeat, at READ COMMITTED. Once `stop` is set, it is sent no more.
+
+        A statement that `is_quick` gets half the time at first, so that it can leave a connection that went silent.
+        """
 
         def fetch(link: _Link) -> list[dict[str, Any]]:
             if stop and stop.is_set():
@@ -163,20 +177,24 @@ class Database:
                 )
             return link.fetch(query, params, dict_row)
 
-        return self._retrying(fetch, needs, timeout)
+        return self._retrying(fetch, needs, timeout, min(self.timeout / 2, 5) if is_quick else math.inf)
 
     def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
         """Call `work`, and again while the database is unavailable and there is time."""
         return self._retrying(lambda link: work(link.connection), needs, timeout)
 
-    def _retrying(self, work: Callable[[_Link], T], needs: Needs, timeout: float | None) -> T:
+    def _retrying(
+        self, work: Callable[[_Link], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
+    ) -> T:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         failures = 0
         while True:
             if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
                 raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
             try:
-                with self.link(deadline - time.monotonic(), needs) as link:
+                with self.link(
+                    min(deadline - time.monotonic(), math.inf if failures else first_seconds), needs
+                ) as link:
                     return work(link)
             except Unavailable:
                 failures += 1
@@ -222,8 +240,7 @@ class Database:
     def cancel_running(self, timeout: float) -> None:
         """Ask the server to stop whatever these connections are running."""
         for link in list(self._busy.members):
-            with suppress(psycopg.Error):
-                link.connection.cancel_safe(timeout=timeout)
+            link.cancel(timeout)
 
     def _lend(self, deadline: float) -> _Link:
         with self._lock:

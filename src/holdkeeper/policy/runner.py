@@ -154,10 +154,9 @@ class Runner:
                         self._put_back(worker)
                         worker = None
                     worker = worker or self._take(policy)
-                except (HoldkeeperError, OSError) as error:
-                    answers.put(Answer(hold, "callback_exit", str(error)))
-                else:
                     answers.put(Answer(hold, *worker.exchange(hold, policy.timeout)))
+                except Exception as error:  # every hold gets an answer, or the pass would look clean
+                    answers.put(Answer(hold, "callback_exit", str(error)))
         finally:
             if worker:
                 self._put_back(worker)

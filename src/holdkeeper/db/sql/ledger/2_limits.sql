@@ -43,6 +43,9 @@ BEGIN
         WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object.'
         WHEN metadata @? 'strict $.**{32} ? (@.type() == "object" || @.type() == "array")'
             THEN 'metadata must be at most 32 levels deep.'
+        -- Python, for one, could not read it back.
+        WHEN metadata @? 'strict $.** ? (@.type() == "number" && @.abs() >= 1e4000)'
+            THEN 'metadata must have no number of over 4,000 digits.'
         WHEN octet_length(metadata::text) > 16384 THEN 'metadata must be at most 16 KiB as JSON.'
     END;
 END $$;
@@ -84,9 +87,11 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.timezone_problem(timezone text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF timezone ~ '^(UTC|Etc/GMT[+-]([0-9]|1[0-4])|[A-Za-z]+(/[A-Za-z_-]+)+)$' THEN
+    IF timezone ~* '^(UTC|GMT|Etc/GMT[+-]([0-9]|1[0-4])|[A-Za-z]+(/[A-Za-z_-]+)+)$' THEN
         PERFORM now() AT TIME ZONE timezone;
         RETURN NULL;
+    ELSIF timezone IN (SELECT name FROM pg_timezone_names EXCEPT SELECT abbrev FROM pg_timezone_abbrevs) THEN
+        RETURN NULL;  -- such as Japan; this list is slow to read
     END IF;
     RAISE invalid_parameter_value;
 EXCEPTION WHEN invalid_parameter_value THEN

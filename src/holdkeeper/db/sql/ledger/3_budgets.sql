@@ -6,6 +6,9 @@ LANGUAGE sql STABLE AS $$ SELECT (at AT TIME ZONE budget.timezone)::date $$;
 CREATE OR REPLACE FUNCTION holdkeeper.available(budget holdkeeper.budget) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$ SELECT budget.cap - budget.spent - budget.held $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.period_has(budget holdkeeper.budget, day date) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT day >= budget.first_day AND day < budget.end_day $$;
+
 -- The budget with `spent` as of the period that `at` lies in. No job resets anything: the first call of a new
 -- period sums that period's days.
 CREATE OR REPLACE FUNCTION holdkeeper.in_period(INOUT budget holdkeeper.budget, at timestamptz)
@@ -13,7 +16,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     today CONSTANT date := holdkeeper.local_day(budget, at);
 BEGIN
-    IF today >= budget.first_day AND today < budget.end_day THEN
+    IF holdkeeper.period_has(budget, today) THEN
         RETURN;
     ELSIF budget.period = 'lifetime' THEN
         budget.first_day := '-infinity';

@@ -16,7 +16,7 @@ END $$;
 
 -- Writes each table once. The arguments are apply()'s variables of the same names.
 CREATE OR REPLACE FUNCTION holdkeeper.save(
-    changes holdkeeper.change[], budgets holdkeeper.budget[], charged numeric[],
+    changes holdkeeper.change[], budgets holdkeeper.budget[], days date[], charged numeric[],
     holds @host@.cost_ledger_hold[], hold_ids uuid[], stored_count integer, at timestamptz
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
@@ -38,7 +38,7 @@ BEGIN
         SELECT at, tenant_id, also, trim_scale(charge), op, hold_id, reference, day FROM unnest(changes) WHERE charge <> 0;
 
         INSERT INTO @host@.cost_ledger AS day
-        SELECT (budgets[slot]).tenant_id, holdkeeper.local_day(budgets[slot], at), charged[slot]
+        SELECT (budgets[slot]).tenant_id, days[slot], charged[slot]
         FROM generate_subscripts(charged, 1) slot WHERE charged[slot] <> 0
         ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = day.spent_usd + excluded.spent_usd;
     END IF;
@@ -69,12 +69,14 @@ DECLARE
     problems text[] := '{}';
     targets uuid[] := '{}';                         -- the hold that it is about, if that exists already
     -- What to lock:
-    tenants text[] := '{}';
+    tenants text[] := '{}';                         -- with all that they count against
+    granted text[] := '{}';                         -- alone
     moving_ids uuid[] := '{}';                      -- holds whose budgets are needed too
     has_reserve boolean := false;
     -- The rows in memory, with their keys beside them:
     budgets holdkeeper.budget[] := '{}';
     budget_names text[] := '{}';
+    days date[] := '{}';                            -- today, for each budget
     charged numeric[] := '{}';                      -- to each budget, by this batch
     holds @host@.cost_ledger_hold[] := '{}';        -- the stored ones, then the new ones
     hold_ids uuid[] := '{}';
@@ -85,6 +87,7 @@ DECLARE
     call holdkeeper.call;
     n integer := 0;
     slot integer;                                   -- of its hold
+    new_reference text;                             -- with its tenant
     names text[];                                   -- of its budgets, the tenant first
     slots integer[];                                -- of the same
     budget_slot integer;
@@ -105,8 +108,13 @@ BEGIN
         problems[n] := holdkeeper.call_problem(call);
         IF problems[n] IS NULL THEN
             call.amount := holdkeeper.rounded(call.amount);
-            IF call.op IN ('reserve', 'adjust', 'grant') THEN
-                tenants := array_append(tenants, call.tenant) || call.also;
+            IF call.op = 'grant' THEN
+                granted := array_append(granted, call.tenant);
+            ELSIF call.op IN ('reserve', 'adjust') THEN
+                tenants := array_append(tenants, call.tenant);
+                IF call.also IS NOT NULL THEN
+                    tenants := tenants || call.also;
+                END IF;
                 has_reserve := has_reserve OR call.op = 'reserve';
             ELSE
                 targets[n] := call.hold_id;
@@ -126,6 +134,7 @@ BEGIN
         tenants := tenants || ARRAY(
             SELECT unnest(holdkeeper.budgets_of(hold)) FROM @host@.cost_ledger_hold hold WHERE id = ANY (moving_ids));
     END IF;
+    tenants := tenants || granted;
     IF tenants <> '{}' THEN
         budgets := holdkeeper.lock_budgets(tenants, patience_ms, stuck);
     END IF;
@@ -150,8 +159,12 @@ BEGIN
 
     at := holdkeeper.clock();
     FOR i IN 1 .. cardinality(budgets) LOOP
-        budgets[i] := holdkeeper.in_period(budgets[i], at);
-        budget_names[i] := (budgets[i]).tenant_id;
+        budget := budgets[i];
+        budget_names[i] := budget.tenant_id;
+        days[i] := holdkeeper.local_day(budget, at);
+        IF NOT holdkeeper.period_has(budget, days[i]) THEN
+            budgets[i] := holdkeeper.in_period(budget, at);
+        END IF;
     END LOOP;
 
     -- 3. Answer each call from the rows in memory. A refusal skips to the next call before anything has changed.
@@ -170,7 +183,8 @@ BEGIN
                 CONTINUE;
             END IF;
         ELSIF call.op = 'reserve' THEN
-            slot := stored_count + array_position(new_references, ARRAY[call.tenant, call.reference]::text);
+            new_reference := length(call.tenant)::text || ':' || call.tenant || call.reference;
+            slot := stored_count + array_position(new_references, new_reference);
         ELSE
             slot := NULL;
         END IF;
@@ -287,7 +301,7 @@ BEGIN
         ELSIF call.op = 'reserve' THEN
             holds := array_append(holds, after);
             hold_ids := array_append(hold_ids, after.id);
-            new_references := array_append(new_references, ARRAY[call.tenant, call.reference]::text);
+            new_references := array_append(new_references, new_reference);
         END IF;
         IF kind IS NOT NULL THEN
             FOREACH budget_slot IN ARRAY slots LOOP
@@ -303,7 +317,7 @@ BEGIN
                 kind, call.op, coalesce(call.actor, 'application'), call.policy, names[1], names[2:], after.id,
                 after.state, coalesce(call.reference, after.idempotency_key), coalesce(call.amount, nullif(-charge, 0)),
                 held_change, charge, CASE WHEN kind = 'hold_reserved' THEN after.expires_at END,
-                CASE WHEN charge <> 0 THEN holdkeeper.local_day(budgets[slots[1]], at) END)::holdkeeper.change);
+                days[slots[1]])::holdkeeper.change);
         END IF;
         IF call.op <> 'reserve' AND call.reference IS NOT NULL THEN
             INSERT INTO holdkeeper.receipt
@@ -314,5 +328,5 @@ BEGIN
     END LOOP;
 
     -- 4. Write.
-    ignored := holdkeeper.save(changes, budgets, charged, holds, hold_ids, stored_count, at);
+    ignored := holdkeeper.save(changes, budgets, days, charged, holds, hold_ids, stored_count, at);
 END $$;
