@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
 
+# The tests start Python hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
+
 LOCK := requirements.lock
 OWN_UV := .venv-uv/bin/uv
 UV ?= $(or $(shell command -v uv),$(OWN_UV))

@@ -51,6 +51,9 @@ def report_scale(options):
         )
         line(f"{size:,}", times[0], memory[0], f"{records:,}", times[1], memory[1])
 
+    rate = scale.policy_rate(options.size // 5)
+    print("\nHolds a second through a trivial policy:", judged(f"{rate:,.0f}", rate >= 1000))
+
 
 parser = argparse.ArgumentParser("make bench ARGS=")
 parser.add_argument("part", nargs="?", choices=["speed", "scale"], default="speed")

@@ -11,7 +11,7 @@ from support import Daemon, environment, holdkeeper, migrated, sql, wait_until
 from support.commands import BIN
 
 from bench.loads import CAP, COST, ESTIMATE, Timing, in_turns, insert_lapsed, tenant_names, ticks
-from holdkeeper import AsyncLedger, Ledger
+from holdkeeper import AsyncLedger, Ledger, Release
 from holdkeeper.local import LocalPostgres
 
 
@@ -127,3 +127,13 @@ def _verify(url):
             time.sleep(0.05)
     assert verify.returncode == os.EX_OK
     return time.monotonic() - started, peak / 1e6
+
+
+def policy_rate(count):
+    """Holds a second that a trivial policy releases, in pages of the default size, its workers' start included."""
+    with LocalPostgres() as server, Ledger(url := _new_ledger(server)) as ledger:
+        insert_lapsed(url, count)
+        started, released = time.monotonic(), 0
+        while released < count:
+            released += ledger.reconcile_holds(older_than=0, reconciler=lambda hold: Release()).released
+        return count / (time.monotonic() - started)

@@ -132,7 +132,9 @@ def test_an_owner_killed_during_initdb_leaves_nothing(start_owner, home):
 def test_a_kept_server_survives_kills_during_its_first_start_and_after(start_owner, home):
     first = start_owner(".holdkeeper")
     wait_until(lambda: list(home.glob(".holdkeeper/data*/PG_VERSION")), what="initdb to begin")
+    guards = psutil.Process(first.pid).children()
     first.kill()
+    wait_until(lambda: not any(map(alive, guards)), what="initdb to be stopped")
     second = start_owner(".holdkeeper")
     url, _, processes = ready(second)
     sql(url, "CREATE TABLE t AS SELECT 1")

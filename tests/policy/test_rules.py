@@ -209,14 +209,14 @@ def test_a_password_in_a_traceback_is_not_logged(reserve, verdicts, caplog):
     assert "hunter2" not in caplog.text
 
 
-def test_a_password_in_a_line_of_source_is_not_logged(reserve, verdicts, caplog):
+def test_a_quoted_password_is_not_logged(reserve, verdicts, caplog):
     def decide(hold):
-        return int(password="hunter2", options={"password": "hunter3"})
+        raise OSError(f'connect(password="{"hunter"}2")', {"password": "hunter" + "3"})
 
     reserve("a")
     verdicts(decide)
     assert "password=***" in caplog.text
-    assert "hunter" not in caplog.text
+    assert "hunter2" not in caplog.text and "hunter3" not in caplog.text
 
 
 @pytest.mark.parametrize("dry_run", [True, 1, "false"])

@@ -3,9 +3,10 @@ import time
 
 def wait_until(condition, timeout=30, what=None, interval=0.02):
     """Return the first true value of `condition()`, or fail after `timeout` seconds."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             raise AssertionError(f"Waited {timeout} s in vain for {what or condition}.")
-        time.sleep(interval)
+        # A look often costs a new connection, so a long wait looks less often.
+        time.sleep(max(interval, min(waited / 5, 0.25)))
     return value
