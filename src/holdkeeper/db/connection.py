@@ -1,33 +1,27 @@
-"""A small pool in which every use of a connection has a deadline.
-
-Neither `statement_timeout` nor a cancel helps against a frozen server or a silent network, so a watchdog shuts the
-socket. The outcome of a write is then unknown. Connections keep no session state, which suits PgBouncer.
-"""
+"""A small pool in which every use of a connection has a deadline."""
 
 import math
 import os
-import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import psycopg
 from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
-from psycopg.rows import RowFactory, dict_row
+from psycopg.rows import dict_row
 
 from holdkeeper.db import schema
-from holdkeeper.db.failures import NOT_MIGRATED, connect_failure, query_failure
-from holdkeeper.db.threads import Patrol, in_background, start_thread
+from holdkeeper.db.failures import connect_failure, query_failure
+from holdkeeper.db.link import Connection, Link, Params
+from holdkeeper.db.threads import Patrol, in_background
 from holdkeeper.db.url import connection_options, trying_first
-from holdkeeper.errors import HoldkeeperError, SchemaError, Unavailable
+from holdkeeper.errors import HoldkeeperError, Unavailable
 
 T = TypeVar("T")
-Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
-Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
 Needs: TypeAlias = Literal["nothing", "sweeper", "ledger"]
 
 # In a list of parameters for `rows`: when its caller gives up, in seconds on the server's clock.
@@ -35,87 +29,12 @@ DEADLINE = object()
 
 _MOST_IDLE_CONNECTIONS = 6
 _WATCH_SECONDS = 0.05
-_CANCEL_SECONDS = 2
 _RECHECK_SCHEMA_SECONDS = 5
-
-# At a stricter isolation level, whoever waits for a lock fails on winning it. Without warnings, a commit that the
-# standby did not confirm looks like any other.
-_CHECK = f"""
-    SELECT current_setting('transaction_isolation') = 'read committed'
-           AND current_setting('client_min_messages') <> 'error',
-           extract(epoch FROM clock_timestamp())::float8, *
-    FROM ({schema.INSTALLATION_QUERY}) installed"""
-_OVERRIDE_DEFAULTS = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
-    "SET LOCAL DateStyle = ISO; "  # its results come as text
-)
 
 
 def retry_pause(failures: int) -> float:
     """Seconds to wait after so many failures in a row. The first is often just a stale connection."""
     return 0 if failures <= 1 else min(0.0125 * 2.0 ** min(failures, 10), 0.5)
-
-
-class _Link:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        # A duplicate, so that the watchdog cannot hit another socket that has taken over the number.
-        self.socket = socket.socket(fileno=os.dup(connection.fileno()))
-        self.deadline = math.inf
-        self.trouble: str | None = None
-        self.kind: schema.Kind = "ledger"
-        self.has_good_defaults = True
-        self.checked_at = -math.inf
-        self._server_lead = 0.0
-        connection.add_notice_handler(self._on_notice)
-
-    def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
-        # PostgreSQL reports such a commit as a success, though a failover would lose it.
-        if notice.source_function == "SyncRepWaitForLSN":
-            self.trouble = "The standby did not confirm the commit; try again when it is back."
-
-    def cut_if_late(self, now: float) -> None:
-        if now <= self.deadline:
-            return
-        if not self.trouble:
-            self.trouble = "The database did not answer in time; look for a lock, a slow server or a silent network."
-            # A backend that waits for a lock does not notice a shut socket, so each retry would leave one more behind.
-            start_thread("cancel", lambda: self.cancel(_CANCEL_SECONDS))
-            return
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-
-    def cancel(self, timeout: float) -> None:
-        with suppress(psycopg.Error):
-            self.connection.cancel_safe(timeout=timeout)
-
-    def check_schema(self) -> None:
-        try:
-            [(self.has_good_defaults, server_now, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
-        except psycopg.errors.UndefinedTable:
-            raise SchemaError(NOT_MIGRATED) from None
-        schema.check_version(*versions)
-        self.checked_at = time.monotonic()
-        self._server_lead = server_now - self.checked_at
-
-    def server_time(self, moment: float) -> float:
-        """A `time.monotonic()` moment on the server's clock, erring on the early side."""
-        return moment + self._server_lead
-
-    def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
-        if self.has_good_defaults:
-            return self.connection.cursor(row_factory=row_factory, binary=True).execute(query, params).fetchall()
-        # One message, so that a client that stalls cannot leave the transaction open.
-        cursor = psycopg.ClientCursor(self.connection, row_factory=row_factory)
-        cursor.execute(_OVERRIDE_DEFAULTS + query, params)
-        while cursor.nextset():
-            pass
-        return cursor.fetchall()
-
-    def close(self) -> None:
-        self.connection.remove_notice_handler(self._on_notice)
-        self.connection.close()
-        self.socket.close()
 
 
 class Database:
@@ -138,8 +57,8 @@ class Database:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._query_slots = threading.Semaphore(self._most_queries)
-        self._idle: list[_Link] = []
-        self._busy = Patrol("watchdog", _WATCH_SECONDS, _Link.cut_if_late)
+        self._idle: list[Link] = []
+        self._busy = Patrol("watchdog", _WATCH_SECONDS, Link.cut_if_late)
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -168,7 +87,7 @@ class Database:
         A statement that `is_quick` gets half the time at first, so that it can leave a connection that went silent.
         """
 
-        def fetch(link: _Link) -> list[dict[str, Any]]:
+        def fetch(link: Link) -> list[dict[str, Any]]:
             if stop and stop.is_set():
                 raise HoldkeeperError("The call was withdrawn.")
             if isinstance(params, list):
@@ -184,7 +103,7 @@ class Database:
         return self._retrying(lambda link: work(link.connection), needs, timeout)
 
     def _retrying(
-        self, work: Callable[[_Link], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
+        self, work: Callable[[Link], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
     ) -> T:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         failures = 0
@@ -192,9 +111,8 @@ class Database:
             if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
                 raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
             try:
-                with self.link(
-                    min(deadline - time.monotonic(), math.inf if failures else first_seconds), needs
-                ) as link:
+                seconds = min(deadline - time.monotonic(), math.inf if failures else first_seconds)
+                with self.link(seconds, needs) as link:
                     return work(link)
             except Unavailable:
                 failures += 1
@@ -215,7 +133,7 @@ class Database:
             yield link.connection
 
     @contextmanager
-    def link(self, timeout: float, needs: Needs) -> Iterator[_Link]:
+    def link(self, timeout: float, needs: Needs) -> Iterator[Link]:
         """The same, for a caller that wants `fetch`."""
         link = self._lend(time.monotonic() + timeout)
         try:
@@ -242,7 +160,7 @@ class Database:
         for link in list(self._busy.members):
             link.cancel(timeout)
 
-    def _lend(self, deadline: float) -> _Link:
+    def _lend(self, deadline: float) -> Link:
         with self._lock:
             link = self._idle.pop() if self._idle else None
         link = link or self._open(deadline - time.monotonic())
@@ -250,7 +168,7 @@ class Database:
         self._busy.add(link)
         return link
 
-    def _take_back(self, link: _Link) -> None:
+    def _take_back(self, link: Link) -> None:
         self._busy.discard(link)
         with self._lock:
             is_sound = not link.trouble and link.connection.pgconn.transaction_status == TransactionStatus.IDLE
@@ -259,16 +177,16 @@ class Database:
                 return
         link.close()
 
-    def _open(self, timeout: float) -> _Link:
+    def _open(self, timeout: float) -> Link:
         # The driver's own limit is per host, and leaves out the name look-up.
         per_host = 2 if "," in self.options.get("host", "") else math.ceil(min(timeout, 10))
         conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
 
-        def connect() -> _Link:
+        def connect() -> Link:
             connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
             # After a failover, a silent first host would cost every new connection more than a short lease can spare.
             self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
-            return _Link(connection)
+            return Link(connection)
 
         opening = in_background("connect", connect)
         try:
@@ -288,7 +206,7 @@ class Database:
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_inherited: list[_Link] = []
+_inherited: list[Link] = []
 
 
 def _forget_parents_connections() -> None:

@@ -11,7 +11,8 @@ from importlib.resources import files
 from psycopg import sql
 
 from holdkeeper.db import schema
-from holdkeeper.db.connection import Connection, Database
+from holdkeeper.db.connection import Database
+from holdkeeper.db.link import Connection
 from holdkeeper.errors import InvalidInput, SchemaError
 from holdkeeper.values import to_text
 

@@ -10,7 +10,8 @@ from ulid import ULID
 
 from holdkeeper.audit.chain import seal
 from holdkeeper.audit.record import Head
-from holdkeeper.db.connection import Connection, Database
+from holdkeeper.db.connection import Database
+from holdkeeper.db.link import Connection
 from holdkeeper.model import TickReport
 
 _log = logging.getLogger("holdkeeper")

@@ -33,7 +33,7 @@ BEGIN
             ' SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off'
             ' SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off', routine.signature);
     END LOOP;
-    -- PL/pgSQL keeps the types that it found on a connection's first call, also for later calls with the owner's rights.
+    -- PL/pgSQL keeps the types that it found on a connection's first call, also for later ones with the owner's rights.
     FOR routine IN
         SELECT pg_proc.oid::regprocedure AS signature FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
         WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (for_reading) AND lanname = 'plpgsql'

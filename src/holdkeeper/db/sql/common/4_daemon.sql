@@ -39,7 +39,8 @@ CREATE OR REPLACE FUNCTION holdkeeper.lease_relay(
         relayer = daemon_id,
         leased_until = holdkeeper.clock() + lease_seconds * interval '1 s',
         position = greatest(position, delivered),
-        advanced_at = CASE WHEN delivered > position OR leased_until IS NULL THEN holdkeeper.clock() ELSE advanced_at END,
+        advanced_at = CASE WHEN delivered > position OR leased_until IS NULL THEN holdkeeper.clock()
+                           ELSE advanced_at END,
         last_error = error
     WHERE relayer IS NULL OR relayer = daemon_id OR leased_until < holdkeeper.clock()
     RETURNING position

@@ -128,7 +128,8 @@ BEGIN
             END;
         IF message IS NOT NULL THEN
             status := 'conflict';
-            message := format('Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, message);
+            message := format(
+                'Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, message);
             RETURN;
         END IF;
         -- A client that retries after a lost reply finds the id that it chose, and gets its first result.

@@ -35,7 +35,8 @@ BEGIN
 
     IF charged <> '{}' THEN
         INSERT INTO holdkeeper.charge
-        SELECT at, tenant_id, also, trim_scale(charge), op, hold_id, reference, day FROM unnest(changes) WHERE charge <> 0;
+        SELECT at, tenant_id, also, trim_scale(charge), op, hold_id, reference, day
+        FROM unnest(changes) WHERE charge <> 0;
 
         INSERT INTO @host@.cost_ledger AS day
         SELECT (budgets[slot]).tenant_id, days[slot], charged[slot]

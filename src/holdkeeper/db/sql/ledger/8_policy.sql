@@ -45,7 +45,8 @@ BEGIN
     PERFORM holdkeeper.commit_durably();
     SELECT reconciler INTO reconciler_name FROM holdkeeper.policy WHERE prefix = dropped FOR UPDATE;
     lapsed := (SELECT count(*) FROM holdkeeper.holds WHERE state = 'held' AND expires_at < at AND covered_by = dropped);
-    status := CASE WHEN reconciler_name IS NULL THEN 'unknown' WHEN lapsed > 0 AND NOT force THEN 'lapsed' ELSE 'ok' END;
+    status := CASE WHEN reconciler_name IS NULL THEN 'unknown'
+                   WHEN lapsed > 0 AND NOT force THEN 'lapsed' ELSE 'ok' END;
     IF status = 'ok' THEN
         DELETE FROM holdkeeper.policy WHERE prefix = dropped;
         INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, policy, prefix)

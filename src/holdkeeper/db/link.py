@@ -1,0 +1,101 @@
+"""One connection, and what ends a call on it on time.
+
+Neither `statement_timeout` nor a cancel helps against a frozen server or a silent network, so the socket is shut.
+The outcome of a write is then unknown. A connection keeps no session state, which suits PgBouncer.
+"""
+
+import math
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
+
+import psycopg
+from psycopg.rows import RowFactory
+
+from holdkeeper.db import schema
+from holdkeeper.db.failures import NOT_MIGRATED
+from holdkeeper.db.threads import start_thread
+from holdkeeper.errors import SchemaError
+
+T = TypeVar("T")
+Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
+
+_CANCEL_SECONDS = 2
+
+# At a stricter isolation level, whoever waits for a lock fails on winning it. Without warnings, a commit that the
+# standby did not confirm looks like any other.
+_CHECK = f"""
+    SELECT current_setting('transaction_isolation') = 'read committed'
+           AND current_setting('client_min_messages') <> 'error',
+           extract(epoch FROM clock_timestamp())::float8, *
+    FROM ({schema.INSTALLATION_QUERY}) installed"""
+_OVERRIDE_DEFAULTS = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
+    "SET LOCAL DateStyle = ISO; "  # its results come as text
+)
+
+
+class Link:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        # A duplicate, so that the watchdog cannot hit another socket that has taken over the number.
+        self.socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self.deadline = math.inf
+        self.trouble: str | None = None
+        self.kind: schema.Kind = "ledger"
+        self.has_good_defaults = True
+        self.checked_at = -math.inf
+        self._server_lead = 0.0
+        connection.add_notice_handler(self._on_notice)
+
+    def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        # PostgreSQL reports such a commit as a success, though a failover would lose it.
+        if notice.source_function == "SyncRepWaitForLSN":
+            self.trouble = "The standby did not confirm the commit; try again when it is back."
+
+    def cut_if_late(self, now: float) -> None:
+        if now <= self.deadline:
+            return
+        if not self.trouble:
+            self.trouble = "The database did not answer in time; look for a lock, a slow server or a silent network."
+            # A backend that waits for a lock does not notice a shut socket, so each retry would leave one more behind.
+            start_thread("cancel", lambda: self.cancel(_CANCEL_SECONDS))
+            return
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def cancel(self, timeout: float) -> None:
+        with suppress(psycopg.Error):
+            self.connection.cancel_safe(timeout=timeout)
+
+    def check_schema(self) -> None:
+        try:
+            [(self.has_good_defaults, server_now, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
+        except psycopg.errors.UndefinedTable:
+            raise SchemaError(NOT_MIGRATED) from None
+        schema.check_version(*versions)
+        self.checked_at = time.monotonic()
+        self._server_lead = server_now - self.checked_at
+
+    def server_time(self, moment: float) -> float:
+        """A `time.monotonic()` moment on the server's clock, erring on the early side."""
+        return moment + self._server_lead
+
+    def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
+        if self.has_good_defaults:
+            return self.connection.cursor(row_factory=row_factory, binary=True).execute(query, params).fetchall()
+        # One message, so that a client that stalls cannot leave the transaction open.
+        cursor = psycopg.ClientCursor(self.connection, row_factory=row_factory)
+        cursor.execute(_OVERRIDE_DEFAULTS + query, params)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall()
+
+    def close(self) -> None:
+        self.connection.remove_notice_handler(self._on_notice)
+        self.connection.close()
+        self.socket.close()
