@@ -64,7 +64,7 @@ class Node:
             process.kill()
             process.stdin.close()
             if process.wait() != -signal.SIGKILL:
-                raise RuntimeError(f"{self._name} ended by itself:\n{self._log.read_text()[-3000:]}")
+                raise RuntimeError(f"{self._name} ended with {process.returncode}:\n{self._log.read_text()[-3000:]}")
 
     def check(self):
         if self.process and self.process.poll() is not None:
