@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import psycopg
 import pytest
 from support import holdkeeper, sql, wait_until
-from support.sweeping import assert_chained, chain, open_transaction, seed, set_default, tick
+from support.holds import seed
+from support.sweeping import assert_chained, chain, open_transaction, set_default, tick
 
 from holdkeeper import Ledger, Release
 from holdkeeper.audit.chain import seal

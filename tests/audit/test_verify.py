@@ -11,7 +11,8 @@ from contextlib import suppress
 import pytest
 from support import environment, holdkeeper, holdkeeper_json, sql
 from support.commands import BIN
-from support.sweeping import chain, seed, set_default, tick
+from support.holds import seed
+from support.sweeping import chain, set_default, tick
 
 from holdkeeper.audit.chain import read_chain
 from holdkeeper.audit.export import export_line, read_export

@@ -17,6 +17,9 @@ CREATE INDEX ON plain_hold (expires_at) WHERE state = 'held';
 CREATE TABLE plain_audit (id bigserial PRIMARY KEY, at timestamptz DEFAULT now(), kind text, extra jsonb);
 """
 
+COPY_HOLDS = """INSERT INTO plain_hold (tenant, reference, amount, expires_at)
+                SELECT tenant_id, idempotency_key, estimated_usd, expires_at FROM cost_ledger_hold"""
+
 AUDIT = "INSERT INTO plain_audit (kind, extra) VALUES (%s, %s)"
 
 

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 
-from support import sql
-
 ESTIMATE, COST = Decimal("0.5"), Decimal("0.31")
 CAP = 10**12
 
@@ -82,12 +80,3 @@ def ticks(tick, count):
         assert tick() == 500
         latencies.append(time.perf_counter() - started)
     return Timing.of(latencies, sum(latencies), each=500)
-
-
-def insert_lapsed(url, count, into="cost_ledger_hold (tenant_id, idempotency_key, estimated_usd, expires_at)"):
-    """Over 50 tenants."""
-    sql(
-        url,
-        f"""INSERT INTO {into} SELECT 'tenant-' || mod(n, 50), gen_random_uuid(), 0.5,
-                   now() - interval '1 hour' + n * interval '1 ms' FROM generate_series(1, {count}) n""",
-    )

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 from support import Daemon, environment, holdkeeper, migrated, sql, wait_until
 from support.commands import BIN
+from support.holds import seed
 
-from bench.loads import CAP, COST, ESTIMATE, Timing, in_turns, insert_lapsed, tenant_names, ticks
+from bench.loads import CAP, COST, ESTIMATE, Timing, in_turns, tenant_names, ticks
 from holdkeeper import AsyncLedger, Ledger, Release
 from holdkeeper.local import LocalPostgres
 
@@ -81,7 +82,7 @@ def _compare(full, empty, rounds, calls=500, ticks_in_round=2):
         )
 
     for url in (full, empty):
-        insert_lapsed(url, 500 * ticks_in_round * (rounds + 1))
+        seed(url, 500 * ticks_in_round * (rounds + 1), tenant=tenant_names(50), amount=ESTIMATE)
         holdkeeper(url, "audit", "head")
         sql(url, "VACUUM ANALYZE")  # as autovacuum would, but not in the middle of the measurement
     with Ledger(full) as beside_history, Ledger(empty) as beside_nothing:
@@ -94,7 +95,7 @@ def draining(sizes):
     with LocalPostgres() as server:
         for size in sizes:
             url = _new_ledger(server)
-            insert_lapsed(url, size)
+            seed(url, size, tenant=tenant_names(50), amount=ESTIMATE)
             holdkeeper(url, "audit", "head")
             sql(url, "VACUUM ANALYZE")
             drained = _drain(url, size)
@@ -132,7 +133,7 @@ def _verify(url):
 def policy_rate(count):
     """Holds a second that a trivial policy releases, in pages of the default size, its workers' start included."""
     with LocalPostgres() as server, Ledger(url := _new_ledger(server)) as ledger:
-        insert_lapsed(url, count)
+        seed(url, count, tenant=tenant_names(50), amount=ESTIMATE)
         started, released = time.monotonic(), 0
         while released < count:
             released += ledger.reconcile_holds(older_than=0, reconciler=lambda hold: Release()).released

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from support import Daemon, holdkeeper, migrated, sql
+from support.holds import seed
 
 from bench import baseline
 from bench.loads import (
@@ -14,7 +15,6 @@ from bench.loads import (
     ESTIMATE,
     Timing,
     in_turns,
-    insert_lapsed,
     on_tasks,
     on_threads,
     product_pair,
@@ -75,8 +75,8 @@ def measure(rounds, seconds):
 
 def _ticks(url, rounds, ticks_in_round=4):
     count = 500 * ticks_in_round * (rounds + 1)
-    insert_lapsed(url, count)
-    insert_lapsed(url, count, "plain_hold (tenant, reference, amount, expires_at)")
+    seed(url, count, tenant=tenant_names(50), amount=ESTIMATE)
+    sql(url, baseline.COPY_HOLDS)
     holdkeeper(url, "audit", "head")
     sql(url, "VACUUM ANALYZE")
     with Ledger(url) as ledger, psycopg.connect(url, autocommit=True) as connection:

@@ -4,7 +4,8 @@ from decimal import Decimal
 
 import pytest
 from support import wait_until
-from support.clients import locked, start, states, totals, waiters
+from support.clients import locked, start, totals, waiters
+from support.holds import states
 
 from holdkeeper import Conflict, HoldClosed, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable
 from holdkeeper.testing import lapse

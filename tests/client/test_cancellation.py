@@ -6,7 +6,8 @@ from decimal import Decimal
 import anyio
 import pytest
 from support import sql, wait_until
-from support.clients import locked, states, totals, until, waiters
+from support.clients import locked, totals, until, waiters
+from support.holds import states
 
 from holdkeeper import AsyncLedger, Ledger
 

@@ -7,7 +7,8 @@ from decimal import Decimal
 import psycopg
 import pytest
 from support import Daemon, sql, wait_until
-from support.clients import finished, lease_end, locked, program, states, totals, wait_for_renewals
+from support.clients import finished, lease_end, locked, program, totals, wait_for_renewals
+from support.holds import states
 
 from holdkeeper import AsyncLedger, Ledger
 from holdkeeper.db.threads import Patrol

@@ -7,8 +7,9 @@ import psutil
 import psycopg
 import pytest
 from support import Standby, crash, frozen, migrated, sql, wait_until
-from support.clients import locked, start, states, totals, wait_for_renewals, waiters
+from support.clients import locked, start, totals, wait_for_renewals, waiters
 from support.databases import with_ports
+from support.holds import states
 
 from holdkeeper import HoldkeeperError, Ledger, SchemaError, Unavailable
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 from support import wait_until
-from support.clients import finished, locked, program, run_program, start, states, totals, waiters
+from support.clients import finished, locked, program, run_program, start, totals, waiters
+from support.holds import states
 
 from holdkeeper import AsyncLedger, HoldkeeperError
 

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import tempfile
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import psutil
 import pytest
 from support import environment, holdkeeper, wait_until
 from support.commands import BIN
-from support.daemons import insert_holds, states
 from support.faults import alive
+from support.holds import seed, states
 
 from holdkeeper import Ledger
 
@@ -79,7 +80,7 @@ def test_dev_runs_the_daemon_keeps_its_data_and_leaves_no_process(scratch):
         dev.read_until("expiry_tick_complete")
         with Ledger(url) as ledger:
             ledger.set_budget("acme", cap=100)
-        insert_holds(url, 2)
+        seed(url, 2)
         dev.press_ctrl_c()
         assert dev.finish() == 0
 
@@ -88,7 +89,7 @@ def test_dev_runs_the_daemon_keeps_its_data_and_leaves_no_process(scratch):
         dev.read_until("expiry_tick_complete")
         with Ledger(url) as ledger:
             assert ledger.balance("acme").cap == 100
-        assert states(url) == {"expired": 2}
+        assert Counter(states(url)) == {"expired": 2}
         holdkeeper(url, "status")
         dev.terminate()
         assert dev.finish() == 0

@@ -3,11 +3,13 @@
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
 from decimal import Decimal
 
 from support import Daemon, environment, frozen, holdkeeper, migrated, sql, wait_until
-from support.daemons import count_records, insert_holds, states
+from support.daemons import count_records
+from support.holds import seed, states
 
 from holdkeeper import Ledger
 from holdkeeper.testing import lapse
@@ -49,7 +51,7 @@ def test_a_freeze_starts_the_grace_again_for_leases_but_not_for_holds_inserted_b
         ticks = len(daemon.events("expiry_tick_complete"))
 
         lease = ledger.reserve("acme", 1, ttl=1)
-        insert_holds(url, 2)
+        seed(url, 2)
         with frozen(own_postgres):
             time.sleep(3)  # too short for any call to time out, so only the gap shows it
         assert daemon.wait_for("expiry_tick_complete", ticks + 1)["holds_succeeded"] == 2
@@ -76,5 +78,5 @@ def test_no_hold_of_20_workers_expires_when_the_database_stops_for_longer_than_t
         for hold in holds:
             assert not hold.lost
             hold.settle(1)
-    assert states(url) == {"reconciled": 20, "expired": 1}
+    assert Counter(states(url)) == {"reconciled": 20, "expired": 1}
     holdkeeper(url, "check")

@@ -6,15 +6,16 @@ from datetime import datetime, timedelta
 
 from support import Daemon, environment, holdkeeper, sql
 from support.commands import BIN
-from support.daemons import before_each_update, insert_holds
+from support.holds import seed
+from support.sweeping import add_trigger
 
 REFUSAL = r"IF random() < 2 THEN RAISE 'no way to postgresql://app:hunter-two@db/jobs %', E'\x1b[2J\n'; END IF"
 
 
 def test_logs_are_json_lines_with_the_ticks_report_and_no_password(url):
-    insert_holds(url, 2)
+    seed(url, 2)
     [(failing,), _] = sql(url, "SELECT id::text FROM cost_ledger_hold")
-    before_each_update(url, REFUSAL.replace("random() < 2", f"NEW.id = '{failing}'"))
+    add_trigger(url, "true", REFUSAL.replace("random() < 2", f"NEW.id = '{failing}'"))
     with Daemon(url, stderr=subprocess.STDOUT) as daemon:
         tick = daemon.wait_for("expiry_tick_complete")
         assert daemon.metrics()["ai_expiry_holds_failed_total"] == 1
@@ -37,8 +38,8 @@ def test_logs_are_json_lines_with_the_ticks_report_and_no_password(url):
 
 
 def test_logs_are_plain_text_on_a_terminal(url):
-    insert_holds(url, 1)
-    before_each_update(url, REFUSAL)
+    seed(url, 1)
+    add_trigger(url, "true", REFUSAL)
     screen, terminal = pty.openpty()
     with (
         os.fdopen(screen) as shown,

@@ -9,7 +9,8 @@ import psutil
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from support import Daemon, Proxy, holdkeeper, require_program, wait_until
-from support.daemons import get, insert_holds
+from support.daemons import get
+from support.holds import seed
 
 from holdkeeper.daemon import endpoints
 from holdkeeper.local.folder import free_port
@@ -30,10 +31,10 @@ def picked(samples):
 
 
 def test_ac10_metrics_after_three_ticks_and_ten_holds(url):
-    insert_holds(url, 6)
+    seed(url, 6)
     with Daemon(url) as daemon:
         daemon.wait_for("expiry_tick_complete")
-        insert_holds(url, 4)
+        seed(url, 4)
         daemon.wait_for("expiry_tick_complete", 3)
         samples = daemon.metrics()
         _, text = get(daemon.address, "/metrics")
@@ -107,7 +108,7 @@ def prometheus(target, folder):
 
 
 def test_prometheus_and_an_otlp_receiver_get_the_same_figures(url, tmp_path):
-    insert_holds(url, 10)
+    seed(url, 10)
     with otlp_receiver() as (endpoint, pushed):
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "*"}
         with Daemon(url, "--tick-seconds", 300, env=env) as daemon:

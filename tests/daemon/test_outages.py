@@ -2,10 +2,12 @@
 
 import secrets
 import threading
+from collections import Counter
 from urllib.parse import urlsplit
 
 from support import Daemon, Proxy, crash, holdkeeper, migrated, sql, wait_until
-from support.daemons import get, insert_holds, states, status
+from support.daemons import get, status
+from support.holds import seed, states
 
 from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.metrics import Metrics
@@ -21,7 +23,7 @@ def test_ac8_reconnects_after_the_server_crashes(own_postgres):
     url = migrated(own_postgres.url)
     with Daemon(url, "--tick-seconds", 300) as daemon:
         daemon.wait_for("expiry_tick_complete")
-        insert_holds(url, 3)
+        seed(url, 3)
         crash(own_postgres)
         daemon.wait_for("expiry_tick_failed", 4)  # the next try is 15 s after the crash
         assert [daemon.metrics()[name] for name in FAILURES] == [4, 4]
@@ -76,7 +78,7 @@ def test_an_unmigrated_database_is_waited_out(empty_url):
 
 
 def test_a_read_only_database_is_waited_out(postgres, url):
-    insert_holds(url, 2)
+    seed(url, 2)
     database = f"ALTER DATABASE {urlsplit(url).path[1:]}"
     sql(postgres.url, f"{database} SET default_transaction_read_only = on")
     with Daemon(url) as daemon:
@@ -106,7 +108,7 @@ def test_a_wrong_password_is_waited_out_and_never_logged(postgres, url):
 
 def test_50_lapsed_holds_show_as_waiting_while_the_sweeper_lacks_its_rights_and_then_expire(postgres, url):
     role, role_url = daemon_role(postgres, url)
-    insert_holds(url, 50, lapsed_seconds=600)
+    seed(url, 50, lapsed=600)
     sql(url, f"REVOKE ALL ON PROCEDURE holdkeeper.sweep FROM {role}")
     with Daemon(role_url) as daemon:
         wait_until(lambda: daemon.metrics()["cleanup_holds_pending_gauge"] == 50)
@@ -125,6 +127,6 @@ def test_50_lapsed_holds_show_as_waiting_while_the_sweeper_lacks_its_rights_and_
         assert daemon.wait_for("expiry_tick_complete")["holds_succeeded"] == 50
         mended = daemon.metrics()
         assert status(url)["problems"] == []
-    assert states(url) == {"expired": 50}
+    assert Counter(states(url)) == {"expired": 50}
     for name in (*FAILURES, "cleanup_holds_pending_gauge", "holdkeeper_oldest_pending_seconds"):
         assert mended[name] == 0

@@ -12,7 +12,8 @@ import psutil
 import pytest
 from support import Daemon, holdkeeper, sql, wait_until
 from support.commands import BIN
-from support.daemons import backends, insert_holds, status
+from support.daemons import backends, status
+from support.holds import seed
 
 from holdkeeper import Ledger
 from holdkeeper.audit.chain import seal
@@ -70,7 +71,7 @@ def without_repeats(items):
 def test_a_gateways_own_writer_gets_every_record_by_default(gateway_url, writer):
     (writer.root / "cyberos").mkdir()
     shutil.copy(SCRIPT, writer.root / "cyberos")
-    insert_holds(gateway_url, 2)
+    seed(gateway_url, 2)
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     env = writer.env | {"HOLDKEEPER_AUDIT_RELAY": None, "PYTHONPATH": str(writer.root), "PATH": path}
     with Daemon(gateway_url, command=["cost_hold_expiry"], env=env):
@@ -132,7 +133,7 @@ def test_a_hanging_writer_is_killed_and_delays_neither_ticks_nor_shutdown(url, w
     writer.be("slow 600")
     with Daemon(url, env=writer.env) as daemon:
         daemon.wait_for("expiry_tick_complete")
-        insert_holds(url, 1)
+        seed(url, 1)
         assert "took over 5 s" in daemon.wait_for("audit_relay_failed")["error"]
         assert daemon.wait_for("expiry_tick_complete", 2)["holds_succeeded"] == 1
         wait_until(lambda: len(writer.read("calls")) >= 2)
@@ -163,7 +164,7 @@ def test_one_of_three_daemons_relays_and_hands_over_when_it_stops_or_is_killed(u
 
 
 def test_off_ends_the_relay_even_if_the_last_relayer_was_killed_a_moment_ago(gateway_url, writer):
-    insert_holds(gateway_url, 1)
+    seed(gateway_url, 1)
     sql(gateway_url, "SELECT holdkeeper.lease_relay(gen_random_uuid(), 600, 0, 'the disk is full')")
     with Daemon(gateway_url, env=writer.env | {"HOLDKEEPER_AUDIT_RELAY": "off"}) as daemon:
         daemon.wait_for("expiry_tick_complete")

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
@@ -13,28 +14,26 @@ from support import Daemon, Proxy, environment, frozen, holdkeeper, migrated, sq
 from support.commands import BIN
 from support.daemons import (
     backends,
-    before_each_update,
     count_records,
-    insert_holds,
-    locked,
-    states,
     stop_by_each_signal,
 )
+from support.holds import seed, states
+from support.sweeping import add_trigger, drop_trigger, open_transaction
 
 
 def test_ac7_sigterm_in_mid_tick_leaves_no_partial_state(any_url):
-    insert_holds(any_url, 500)
-    before_each_update(any_url, "PERFORM pg_sleep(0.05)")
+    seed(any_url, 500)
+    add_trigger(any_url, "true", "PERFORM pg_sleep(0.05)")
     with Daemon(any_url) as daemon:
         wait_until(lambda: "expired" in states(any_url))
         daemon.stop()
     assert daemon.events()[-1]["event"] == "process_shutdown"
     assert not backends(any_url, "state = 'active'")
-    expired = states(any_url)["expired"]
+    expired = states(any_url).count("expired")
     assert 0 < expired < 500
     assert not sql(any_url, "SELECT FROM holdkeeper.daemon")
 
-    sql(any_url, "DROP TRIGGER interfere ON cost_ledger_hold")
+    drop_trigger(any_url)
     with Daemon(any_url) as successor:
         ticks = partial(successor.events, "expiry_tick_complete")  # on a loaded machine, one runs out of time
         wait_until(lambda: sum(tick["holds_succeeded"] for tick in ticks()) == 500 - expired, timeout=90)
@@ -64,8 +63,8 @@ def test_exits_in_time_while_connecting_to_a_silent_database(url):
 
 def test_exits_in_time_while_the_server_is_frozen_in_mid_tick(own_postgres):
     url = migrated(own_postgres.url)
-    insert_holds(url, 500)
-    before_each_update(url, "PERFORM pg_sleep(0.05)")
+    seed(url, 500)
+    add_trigger(url, "true", "PERFORM pg_sleep(0.05)")
     with Daemon(url) as first, Daemon(url) as second:
         first.wait_for("process_start")
         second.wait_for("process_start")
@@ -75,13 +74,13 @@ def test_exits_in_time_while_the_server_is_frozen_in_mid_tick(own_postgres):
 
 
 def test_a_sweep_that_waits_for_a_lock_even_after_a_cancel_is_not_left_running_in_the_server(url):
-    insert_holds(url, 2)
-    before_each_update(url, "PERFORM pg_sleep(60)")
-    with locked(url, "SELECT FROM holdkeeper.chain_head FOR UPDATE"), Daemon(url) as daemon:
+    seed(url, 2)
+    add_trigger(url, "true", "PERFORM pg_sleep(60)")
+    with open_transaction(url, "SELECT FROM holdkeeper.chain_head FOR UPDATE"), Daemon(url) as daemon:
         wait_until(lambda: backends(url, "wait_event = 'PgSleep'"))
         daemon.stop(signal.SIGINT)
         assert not backends(url, "state = 'active' AND query LIKE '%holdkeeper.sweep%'")
-    assert states(url) == {"held": 2}
+    assert Counter(states(url)) == {"held": 2}
 
 
 def test_exits_in_time_with_a_collector_that_is_down_or_silent(url):

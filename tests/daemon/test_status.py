@@ -4,7 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from support import Daemon, Proxy, holdkeeper, holdkeeper_json, sql, wait_until
-from support.daemons import before_each_update, insert_holds, status
+from support.daemons import status
+from support.holds import seed
+from support.sweeping import add_trigger, drop_trigger
 
 from holdkeeper import Ledger
 from holdkeeper.db.connection import Database
@@ -49,7 +51,7 @@ def after(url, ledger, database):
 
 
 def test_status_follows_real_daemons_as_they_start_stop_and_are_killed(gateway_url):
-    insert_holds(gateway_url, 2, lapsed_seconds=90)
+    seed(gateway_url, 2, lapsed=90)
     idle = holdkeeper_json(gateway_url, "expiry-status", expect=1)
     assert (idle["healthy"], idle["pending"], idle["daemons"]) == (False, 2, [])
     assert 90 <= idle["oldest_pending_seconds"] < 200
@@ -102,7 +104,7 @@ def test_a_hold_that_has_waited_over_30_minutes_is_a_problem(ledger, after):
 
 def test_a_hold_that_fails_once_is_a_warning_and_twice_a_problem(url, ledger, after):
     hold = ledger.reserve("acme", 1, ttl=1)
-    before_each_update(url, "RAISE 'not today'")
+    add_trigger(url, "true", "RAISE 'not today'")
     after(seconds=2)
     ledger.run_tick()
     once = after(seconds=3)
@@ -113,7 +115,7 @@ def test_a_hold_that_fails_once_is_a_warning_and_twice_a_problem(url, ledger, af
     [problem] = after(seconds=4).problems
     assert str(hold.id) in problem
 
-    sql(url, "DROP TRIGGER interfere ON cost_ledger_hold")
+    drop_trigger(url)
     after(minutes=1)
     ledger.run_tick()
     assert after(minutes=2).healthy

@@ -1,10 +1,13 @@
 """When the daemon ticks, and what it needs for that."""
 
+from collections import Counter
 from datetime import datetime
 
 import pytest
 from support import Daemon, PgBouncer, holdkeeper, sql, wait_until
-from support.daemons import backends, count_records, insert_holds, locked, states
+from support.daemons import backends, count_records
+from support.holds import seed, states
+from support.sweeping import open_transaction
 
 from holdkeeper import Ledger
 from holdkeeper.daemon.settings import tick_seconds
@@ -18,8 +21,8 @@ def seconds_between(earlier, later):
 
 def test_cost_hold_expiry_sweeps_a_gateways_holds_500_a_tick_without_catching_up(gateway_url):
     sql(gateway_url, "INSERT INTO cost_ledger VALUES (DEFAULT, 'org:acme', '2026-05-01', 50, 100)")
-    insert_holds(gateway_url, 503)
-    insert_holds(gateway_url, 2, lapsed_seconds=-3600)
+    seed(gateway_url, 503)
+    seed(gateway_url, 2, lapsed=-3600)
     with Daemon(gateway_url, command=["cost_hold_expiry"], env={INTERVAL: "1"}) as daemon:
         first = daemon.wait_for("expiry_tick_complete")
         assert daemon.metrics()["cleanup_holds_pending_gauge"] == 3
@@ -27,14 +30,14 @@ def test_cost_hold_expiry_sweeps_a_gateways_holds_500_a_tick_without_catching_up
         daemon.stop()
     assert (first["holds_succeeded"], second["holds_succeeded"]) == (500, 3)
     assert seconds_between(first, second) >= 5
-    assert states(gateway_url) == {"expired": 503, "held": 2}
+    assert Counter(states(gateway_url)) == {"expired": 503, "held": 2}
     assert sql(gateway_url, "SELECT spent_usd FROM cost_ledger") == [(50,)]
     assert count_records(gateway_url, "ai.hold_expired") == 503
     holdkeeper(gateway_url, "audit", "verify", "--head", second["head"])
 
 
 def test_run_catches_up_on_a_spike_with_two_connections(url):
-    insert_holds(url, 1700)
+    seed(url, 1700)
     seen = set()
     with Daemon(url, "--tick-seconds", 9999) as daemon:
         wait_until(lambda: seen.update(backends(url)) or len(daemon.events("expiry_tick_complete")) == 4, timeout=90)
@@ -49,18 +52,18 @@ def test_run_catches_up_on_a_spike_with_two_connections(url):
 
 
 def test_run_no_catch_up_rests_after_a_full_tick_and_seals_meanwhile(url):
-    insert_holds(url, 501)
+    seed(url, 501)
     with Daemon(url, "--no-catch-up", "--tick-seconds", 300) as daemon, Ledger(url) as ledger:
         daemon.wait_for("expiry_tick_complete")
         for cap in range(3):
             ledger.set_budget("acme", cap=cap)
             wait_until(lambda: not sql(url, "SELECT FROM holdkeeper.audit_pending"), timeout=2.5, what="the seal")
         assert len(daemon.events("expiry_tick_complete")) == 1
-    assert states(url) == {"expired": 500, "held": 1}
+    assert Counter(states(url)) == {"expired": 500, "held": 1}
 
 
 def test_the_daemon_works_through_pgbouncer(url):
-    insert_holds(url, 3)
+    seed(url, 3)
     with PgBouncer(url, pool_size=1) as pooler, Daemon(pooler.url) as daemon:
         assert daemon.wait_for("expiry_tick_complete")["holds_succeeded"] == 3
         daemon.stop()
@@ -71,7 +74,7 @@ def test_a_locked_table_does_not_make_the_daemon_pile_up_backends(url):
     seen = []
     with Daemon(url) as daemon:
         daemon.wait_for("expiry_tick_complete")
-        with locked(url, "LOCK holdkeeper.daemon"):
+        with open_transaction(url, "LOCK holdkeeper.daemon"):
             wait_until(lambda: seen.append(len(backends(url))) or len(daemon.events("expiry_tick_failed")) >= 2)
     assert max(seen) <= 2
 

@@ -5,7 +5,8 @@ from decimal import Decimal
 import psycopg
 import pytest
 from support import sql
-from support.sweeping import assert_expired_once, chain, counts, seed, tick
+from support.holds import seed
+from support.sweeping import assert_expired_once, chain, counts, tick
 
 from holdkeeper import Ledger, OverBudget, UnknownTenant
 

@@ -4,7 +4,8 @@ from urllib.parse import urlsplit
 
 import pytest
 from support import GATEWAY_SQL, holdkeeper, holdkeeper_json, migrated, sql, wait_until
-from support.sweeping import assert_expired_once, counts, open_transaction, seed, set_default, tick
+from support.holds import seed
+from support.sweeping import assert_expired_once, counts, open_transaction, set_default, tick
 
 from holdkeeper import Ledger, SchemaError
 from holdkeeper.db import schema

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import shlex
+from collections import Counter
 from decimal import Decimal
 
 import psycopg
 import pytest
 from support import Daemon, holdkeeper, holdkeeper_json, sql, wait_until
-from support.daemons import insert_holds, states
+from support.holds import seed, states
 from support.roles import Site, administer
 
 from holdkeeper import AsyncLedger, Ledger, OverBudget, Settle
@@ -99,7 +100,7 @@ def test_the_read_commands(site, role):
 def test_the_daemon_with_its_relay_and_a_policy(postgres, kind, tmp_path):
     rows, policy, arguments = tmp_path / "rows", tmp_path / "jobs.sql", []
     with Site(postgres, kind) as site:
-        insert_holds(site.grant().owner, 3)
+        seed(site.grant().owner, 3)
         expected = {"expired": 3}
         if kind == "ledger":
             jobs = "CREATE TABLE jobs AS SELECT 'job:1' AS reference, 0.5 AS cost; GRANT SELECT ON jobs TO {}"
@@ -113,7 +114,7 @@ def test_the_daemon_with_its_relay_and_a_policy(postgres, kind, tmp_path):
         relay = {"HOLDKEEPER_AUDIT_RELAY": shlex.join(["tee", "-a", str(rows)])}
         with Daemon(site.daemon, *arguments, env=relay) as daemon:
             daemon.wait_for("expiry_tick_complete")
-            wait_until(lambda: states(site.owner) == expected)
+            wait_until(lambda: Counter(states(site.owner)) == expected)
             [(head,)] = sql(site.app, "SELECT seq FROM holdkeeper.seal()")
             wait_until(lambda: sql(site.app, "SELECT position FROM holdkeeper.relay") == [(head,)])
             for url in (site.app, site.daemon):

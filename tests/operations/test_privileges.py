@@ -1,12 +1,13 @@
 """What each role is refused. The tests go through the catalogue, so they cover whatever is added to it."""
 
 import re
+from collections import Counter
 from decimal import Decimal
 
 import psycopg
 import pytest
 from support import holdkeeper, sql
-from support.daemons import insert_holds, states
+from support.holds import seed, states
 from support.pages import ROOT
 from support.roles import Site, administer
 
@@ -139,7 +140,7 @@ def test_an_upgrade_keeps_what_the_owner_granted_to_a_reader(site):
 def test_granting_to_the_owner_takes_nothing_from_it(site):
     holdkeeper(site.owner, "migrate", "--grant-app", site.names["owner"])
     site.upgrade()
-    insert_holds(site.owner, 1)
+    seed(site.owner, 1)
     with Ledger(site.owner) as ledger:
         assert ledger.run_tick().holds_succeeded == 1
 
@@ -220,11 +221,11 @@ def test_a_callers_search_path_and_temporary_tables_change_nothing(site):
         assert app.execute("SELECT status FROM holdkeeper.settle(%s, 3)", [hold_id]).fetchone() == ("ok",)
         assert app.execute("SELECT available FROM holdkeeper.balance('acme')").fetchone() == (Decimal(7),)
         assert app.execute("SELECT seq FROM holdkeeper.seal()").fetchone() == (3,)
-    insert_holds(site.owner, 1)
+    seed(site.owner, 1)
     with session_with_lookalikes(site, "daemon") as daemon:
         expire = "SELECT holdkeeper.expire_hold(unnest(holdkeeper.choose_lapsed(5, now(), now(), '{}')), 't', now())"
         assert daemon.execute(expire).fetchall() == [(True,)]
-    assert states(site.owner) == {"reconciled": 1, "expired": 1}
+    assert Counter(states(site.owner)) == {"reconciled": 1, "expired": 1}
     holdkeeper(site.app, "check")
 
 

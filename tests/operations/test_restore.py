@@ -1,11 +1,12 @@
 """A database goes through pg_dump and a restore, as an owner that is no superuser, and carries on."""
 
 import subprocess
+from collections import Counter
 from decimal import Decimal
 
 import pytest
 from support import holdkeeper, sql
-from support.daemons import insert_holds, states
+from support.holds import seed, states
 from support.roles import Site, administer
 
 from holdkeeper import HoldkeeperError, Ledger, OverBudget
@@ -45,7 +46,7 @@ def test_a_ledger_carries_on_with_its_open_holds_and_unsealed_records(postgres, 
             sql(site.app, "SELECT holdkeeper.seal()")
             open_hold = ledger.reserve(tenant, 4, ttl=600, reference="job", metadata={"a": [1]})
             ledger.progress(open_hold.id, 1)
-            insert_holds(site.owner, 2)
+            seed(site.owner, 2)
             balance = ledger.balance("team")
 
         head = dump_drop_and_restore(site, form, tmp_path / "dump")
@@ -58,7 +59,7 @@ def test_a_ledger_carries_on_with_its_open_holds_and_unsealed_records(postgres, 
             assert ledger.reserve(tenant, 4, ttl=600, reference="job").replayed
             ledger.settle(open_hold.id, 3)
             assert ledger.balance("team").available == Decimal("6.999999999999")
-            insert_holds(site.owner, 1)
+            seed(site.owner, 1)
             assert sweeper.run_tick().holds_succeeded == 3
         with Ledger(site.other) as stranger, pytest.raises(HoldkeeperError, match="lacks a right"):
             stranger.balance("team")
@@ -71,10 +72,10 @@ def test_a_ledger_carries_on_with_its_open_holds_and_unsealed_records(postgres, 
 
 def test_a_gateways_database_carries_on(postgres, tmp_path):
     with Site(postgres, "gateway") as site:
-        insert_holds(site.grant().owner, 1)
+        seed(site.grant().owner, 1)
         with Ledger(site.daemon) as sweeper:
             sweeper.run_tick()
-        insert_holds(site.owner, 3)
+        seed(site.owner, 3)
         # As a sweeper leaves it that is killed after one hold.
         sql(
             site.daemon,
@@ -85,7 +86,7 @@ def test_a_gateways_database_carries_on(postgres, tmp_path):
 
         with Ledger(site.daemon) as sweeper:
             assert sweeper.run_tick().holds_succeeded == 2
-        assert states(site.owner) == {"expired": 4}
+        assert Counter(states(site.owner)) == {"expired": 4}
         assert sql(site.app, "SELECT count(*) FROM holdkeeper.audit WHERE extra ->> 'kind' = 'ai.hold_expired'") == [
             (4,)
         ]

@@ -31,22 +31,6 @@ def reserve(ledger):
 
 
 @pytest.fixture
-def insert_holds(url, ledger):
-    """Many holds of 0.01 at once, named PREFIX1, PREFIX2... They are a day old, each 1 ms younger than the last."""
-
-    def insert(prefix, count):
-        sql(
-            url,
-            """INSERT INTO cost_ledger_hold (tenant_id, idempotency_key, estimated_usd, created_at)
-               SELECT 'acme', %s || n, 0.01, now() - interval '1 day' + n * interval '1 ms'
-               FROM generate_series(1, %s) n""",
-            *(prefix, count),
-        )
-
-    return insert
-
-
-@pytest.fixture
 def verdicts(ledger):
     """Reconcile every open hold, and return (outcome, reason) by reference."""
 

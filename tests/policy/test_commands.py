@@ -9,6 +9,7 @@ from decimal import Decimal
 import pytest
 from support import environment, holdkeeper, holdkeeper_json, sql
 from support.commands import BIN
+from support.holds import seed
 
 POLICY = """
 from holdkeeper import Keep, Release, Settle
@@ -43,8 +44,8 @@ def test_by_default_it_prints_what_would_happen_and_writes_nothing(url, reserve,
     assert everything() == before
 
 
-def test_apply_goes_through_every_page_that_the_filters_choose(url, ledger, reserve, insert_holds, money):
-    insert_holds("job:", 450)
+def test_apply_goes_through_every_page_that_the_filters_choose(url, ledger, reserve, money):
+    seed(url, 450, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
     reserve("job:dead", "job:done", "chat:1")
     ledger.set_budget("other", cap=None)
     ledger.reserve("other", 1, ttl=None, reference="job:dead")

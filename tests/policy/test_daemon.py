@@ -6,6 +6,7 @@ import psutil
 import pytest
 from support import Daemon, Proxy, holdkeeper, holdkeeper_json, sql, wait_until
 from support.faults import alive
+from support.holds import seed, states
 
 from holdkeeper import Ledger
 from holdkeeper.testing import lapse
@@ -43,23 +44,13 @@ def run(url, *policies, older_than=0, timeout=5, **options):
     return Daemon(url, *arguments, "--older-than", older_than, "--policy-timeout", timeout, **options)
 
 
-def states(url):
-    return dict(sql(url, "SELECT idempotency_key, state FROM cost_ledger_hold"))
-
-
-def insert_lapsed(url, *references):
-    """By hand, so that the daemon gives them no grace."""
-    insert = """INSERT INTO cost_ledger_hold (tenant_id, idempotency_key, estimated_usd, expires_at)
-                SELECT 'acme', unnest(%s::text[]), 1, now() - interval '1 minute'"""
-    sql(url, insert, list(references))
-
-
 def audited(url, field):
     return [extra for (extra,) in sql(url, "SELECT extra FROM holdkeeper.audit ORDER BY seq") if field in extra]
 
 
 def test_every_sweeper_respects_the_cover_until_it_is_dropped(url, ledger):
-    insert_lapsed(url, "job:1", "chat:1")
+    seed(url, prefix="job:")
+    seed(url, prefix="chat:")
     with run(url, "job:=host:release", older_than="1h") as daemon:
         assert daemon.wait_for("expiry_tick_complete")["holds_succeeded"] == 1
         assert daemon.wait_for("policy_pass_complete")["examined"] == 0  # too young to be asked about
@@ -68,7 +59,7 @@ def test_every_sweeper_respects_the_cover_until_it_is_dropped(url, ledger):
     with Daemon(url) as plain:
         assert plain.wait_for("expiry_tick_complete")["holds_processed"] == 0
     assert ledger.run_tick().holds_processed == 0
-    assert states(url) == {"job:1": "held", "chat:1": "expired"}
+    assert states(url, by="idempotency_key") == {"job:1": "held", "chat:1": "expired"}
 
     [listed] = holdkeeper_json(url, "policy", "list")
     assert (
@@ -95,7 +86,7 @@ def test_a_hold_belongs_to_the_longest_recorded_prefix_and_the_empty_one_has_the
         metrics = daemon.metrics()
     ledger.run_tick()
 
-    assert states(url) == {"chat:1": "refunded", "job:1": "reconciled", "job:gpu:1": "held"}
+    assert states(url, by="idempotency_key") == {"chat:1": "refunded", "job:1": "reconciled", "job:gpu:1": "held"}
     assert passes[""].items() >= {"policy": "host:release", "examined": 1, "released": 1, "settled": 0}.items()
     assert passes["job:"].items() >= {"policy": "host:settle", "examined": 1, "settled": 1, "kept": 0}.items()
     assert metrics["holdkeeper_policy_holds_total{outcome=kept,reason=callback_timeout}"] == 0
@@ -106,8 +97,8 @@ def test_a_hold_belongs_to_the_longest_recorded_prefix_and_the_empty_one_has_the
     holdkeeper(url, "check")
 
 
-def test_250_kept_holds_hide_no_later_ones_and_are_asked_about_once_a_tick(url, insert_holds, tmp_path):
-    insert_holds("job:", 260)
+def test_250_kept_holds_hide_no_later_ones_and_are_asked_about_once_a_tick(url, ledger, tmp_path):
+    seed(url, 260, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
     with run(url, "job:=host:after_250", env={"CYBEROS_AI_EXPIRY_TICK_SECONDS": "300"}) as daemon:
         first = daemon.wait_for("policy_pass_complete")
         wait_until(
@@ -143,31 +134,32 @@ def test_with_the_policys_database_down_holds_are_kept_and_the_log_and_status_sa
     assert money() == (0, 0)
 
 
-def test_a_hanging_policy_delays_neither_expiry_nor_shutdown(url, insert_holds, tmp_path):
-    insert_holds("job:", 20)
+def test_a_hanging_policy_delays_neither_expiry_nor_shutdown(url, ledger, tmp_path):
+    seed(url, 20, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
     with run(url, "job:=host:hang", timeout=600) as daemon:
         wait_until((tmp_path / "hanging").exists)
-        insert_lapsed(url, "chat:1")
+        seed(url, prefix="chat:")
         daemon.wait_for("expiry_tick_complete", len(daemon.events("expiry_tick_complete")) + 1)
-        wait_until(lambda: states(url)["chat:1"] == "expired", timeout=15)
+        wait_until(lambda: states(url, by="idempotency_key")["chat:1"] == "expired", timeout=15)
         workers = psutil.Process(daemon.process.pid).children(recursive=True)
         daemon.stop()
     assert workers
     wait_until(lambda: not any(map(alive, workers)), what="the workers to end")
-    assert Counter(states(url).values()) == {"held": 20, "expired": 1}
+    assert Counter(states(url)) == {"held": 20, "expired": 1}
     assert [entry for entry in daemon.events() if entry["event"].startswith("policy_")] == []
 
 
 def test_a_policy_whose_import_hangs_does_not_stop_expiry(url, write):
     write("stuck.py", "import time; time.sleep(600)")
-    insert_lapsed(url, "job:1", "chat:1")
+    seed(url, prefix="job:")
+    seed(url, prefix="chat:")
     impatient = (
         "from holdkeeper import cli; from holdkeeper.daemon import policing as p; p._CHECK_SECONDS = 1; cli.main()"
     )
     with run(url, "job:=stuck:decide", command=("python", "-c", impatient, "run")) as daemon:
         daemon.wait_for("expiry_tick_complete", timeout=45)
         daemon.stop()
-    assert states(url) == {"job:1": "held", "chat:1": "expired"}
+    assert states(url, by="idempotency_key") == {"job:1": "held", "chat:1": "expired"}
 
 
 @pytest.mark.parametrize(
@@ -175,11 +167,14 @@ def test_a_policy_whose_import_hangs_does_not_stop_expiry(url, write):
 )
 def test_a_policy_that_cannot_be_loaded_ends_the_daemon_before_any_cover_or_tick(url, write, reconciler, cause):
     write("bad.sql", "SELEC 1")
-    insert_lapsed(url, "job:1")
+    seed(url, prefix="job:")
     done = holdkeeper(url, "run", "--policy", f"job:={reconciler}", expect=2, timeout=60)
     [sentence] = done.stderr.splitlines()
     assert cause in sentence
-    assert (sql(url, "SELECT prefix FROM holdkeeper.policy"), states(url)) == ([], {"job:1": "held"})
+    assert (sql(url, "SELECT prefix FROM holdkeeper.policy"), states(url, by="idempotency_key")) == (
+        [],
+        {"job:1": "held"},
+    )
 
 
 def test_a_bad_query_is_refused_even_if_the_database_was_away_at_the_start(url, write):

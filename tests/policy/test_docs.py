@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from support import Daemon, environment, sql
 from support.commands import BIN
+from support.holds import seed, states
 
 PAGE = (Path(__file__).parents[2] / "docs" / "policies.md").read_text()
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
@@ -40,11 +41,11 @@ class Job(models.Model):
 
 
 @pytest.fixture(autouse=True)
-def project(write, insert_holds):
+def project(url, ledger, write):
     for name, text in FILES.items():
         write(name, text)
-    insert_holds("job:", 4)
-    insert_holds("chat:", 1)
+    seed(url, 4, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
+    seed(url, 1, prefix="chat:", tenant="acme", amount="0.01", lapsed=None, age=3600)
 
 
 @pytest.fixture
@@ -60,10 +61,6 @@ def shell(url, script):
     return done.stdout
 
 
-def states(url):
-    return dict(sql(url, "SELECT idempotency_key, state FROM cost_ledger_hold"))
-
-
 def test_every_file_on_the_page_is_run_here():
     assert set(FILES) == {"schema.sql", "job_policy.py", "job_policy.sql", "shop/holds.py", "reconcile_jobs.py"}
 
@@ -72,7 +69,7 @@ def test_every_file_on_the_page_is_run_here():
 def test_the_policies_tell_jobs_apart_and_keep_other_holds(url, jobs, verdicts, money, monkeypatch, reconciler):
     monkeypatch.setenv("DATABASE_URL", url)
     assert {reason for _, reason in verdicts(reconciler).values()} == {None}
-    assert (states(url), money()) == (RECONCILED, (Decimal("2.5"), Decimal("0.02")))
+    assert (states(url, by="idempotency_key"), money()) == (RECONCILED, (Decimal("2.5"), Decimal("0.02")))
 
 
 def test_the_django_policy(url, write, money):
@@ -81,22 +78,22 @@ def test_the_django_policy(url, write, money):
     shell(url, "python -m django migrate --run-syncdb --settings shop.settings")
     sql(url, f"INSERT INTO shop_job (id, state, cost) {JOBS}")
     shell(url, DJANGO)
-    assert (states(url), money()) == (RECONCILED, (Decimal("2.5"), Decimal("0.02")))
+    assert (states(url, by="idempotency_key"), money()) == (RECONCILED, (Decimal("2.5"), Decimal("0.02")))
 
 
 def test_the_reconcile_commands(url, jobs):
     dry_run, apply = ONCE.splitlines()
     assert "1 kept, 2 released, 1 settled" in shell(url, dry_run)
-    assert states(url) == UNTOUCHED
+    assert states(url, by="idempotency_key") == UNTOUCHED
     shell(url, apply)
-    assert states(url) == RECONCILED
+    assert states(url, by="idempotency_key") == RECONCILED
 
 
 def test_the_daemon_and_its_cover(url, jobs):
     with Daemon(url, command=shlex.split(DAEMON)) as daemon:
         daemon.wait_for("policy_pass_complete")
         assert set(re.findall(r"metric `(\w+)`", PAGE)) <= {name.partition("{")[0] for name in daemon.metrics()}
-    assert states(url) == RECONCILED
+    assert states(url, by="idempotency_key") == RECONCILED
     assert "job_policy.sql" in shell(url, COVER)
     assert sql(url, "SELECT prefix FROM holdkeeper.policy") == []
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from support import environment, wait_until
 from support.faults import alive
+from support.holds import seed
 
 from holdkeeper import Keep, Release
 
@@ -109,8 +110,8 @@ def test_from_a_running_event_loop_a_plain_function_runs_outside_any(reserve, ve
     assert asyncio.run(caller()) == {"a": RELEASED}
 
 
-def test_many_holds_share_a_few_workers(insert_holds, verdicts, tmp_path):
-    insert_holds("job:", 200)
+def test_many_holds_share_a_few_workers(url, ledger, verdicts, tmp_path):
+    seed(url, 200, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
     for _ in range(2):
         assert len(verdicts(lambda hold: ((tmp_path / str(os.getpid())).touch(), Keep())[1])) == 200
     assert 1 <= len(list(tmp_path.iterdir())) <= 4

@@ -5,6 +5,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
+from support.holds import seed
 
 from holdkeeper import InvalidInput, Keep, Release
 from holdkeeper.db.connection import Database
@@ -55,8 +56,8 @@ def test_pages_miss_and_repeat_nothing_among_holds_of_one_instant(url, ledger, r
     assert last.cursor is None
 
 
-def test_250_kept_holds_do_not_hide_the_next_10(ledger, insert_holds):
-    insert_holds("", 260)
+def test_250_kept_holds_do_not_hide_the_next_10(url, ledger):
+    seed(url, 260, prefix="", tenant="acme", amount="0.01", lapsed=None, age=3600)
     reports, cursor = [], None
     while cursor or not reports:
         reports.append(

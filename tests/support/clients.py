@@ -78,10 +78,6 @@ def totals(url, tenant="acme"):
     return sql(url, "SELECT spent, held FROM holdkeeper.balance(%s)", tenant)[0]
 
 
-def states(url):
-    return [state for (state,) in sql(url, "SELECT state FROM cost_ledger_hold ORDER BY created_at, id")]
-
-
 def lease_end(url, hold_id):
     return sql(url, "SELECT expires_at FROM cost_ledger_hold WHERE id = %s", hold_id)[0][0]
 

@@ -1,10 +1,9 @@
-"""Seeds holds, puts faults in a tick's way, and reads what it did. All of it suits both kinds of database."""
+"""Puts faults in a tick's way, and reads what it did. All of it suits both kinds of database."""
 
 import json
 from collections import Counter
 from contextlib import contextmanager
 from hashlib import sha256
-from uuid import UUID
 
 import psycopg
 
@@ -12,27 +11,10 @@ from holdkeeper import Ledger
 from holdkeeper.audit.chain import current_head, read_chain
 from holdkeeper.db.connection import Database
 from support.databases import sql
+from support.holds import in_state, is_gateway
 from support.waiting import wait_until
 
 STAGES = ["ai.hold_expired_started", "ai.hold_expired", "ai.hold_expired_completed"]
-
-
-def is_gateway(url):
-    return sql(url, "SELECT kind FROM holdkeeper.installation") == [("gateway",)]
-
-
-def seed(url, count=1, *, lapsed=10, tenant="org:acme", amount="0.0085", state="held", ids=None):
-    """Insert holds whose leases ended `lapsed` seconds ago, and return their ids, sorted. `ids` are integers."""
-    columns, values = (", resolved_provider, resolved_model", ", 'p', 'm'") if is_gateway(url) else ("", "")
-    rows = sql(
-        url,
-        f"""INSERT INTO cost_ledger_hold (id, tenant_id, idempotency_key, estimated_usd, state, expires_at{columns})
-            SELECT coalesce(id, gen_random_uuid()), %s, gen_random_uuid(), %s::numeric, %s,
-                   (SELECT holdkeeper.clock()) - %s * interval '1 s'{values}
-            FROM unnest(%s::uuid[]) id RETURNING id""",
-        *(tenant, amount, state, lapsed, [UUID(int=number) for number in ids] if ids else [None] * count),
-    )
-    return sorted(id for (id,) in rows)
 
 
 def tick(url):
@@ -42,10 +24,6 @@ def tick(url):
 
 def counts(report):
     return report.holds_processed, report.holds_succeeded, report.holds_failed
-
-
-def in_state(url, state):
-    return [id for (id,) in sql(url, "SELECT id FROM cost_ledger_hold WHERE state = %s ORDER BY id", state)]
 
 
 def chain(url, kind=None, *, seal=False):

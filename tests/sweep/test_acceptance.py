@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 from support import holdkeeper_json, sql
+from support.holds import in_state, is_gateway, seed
 from support.sweeping import (
     STAGES,
     Gate,
@@ -13,10 +14,7 @@ from support.sweeping import (
     chain,
     counts,
     drop_trigger,
-    in_state,
-    is_gateway,
     open_transaction,
-    seed,
     tick,
 )
 from ulid import ULID

@@ -7,7 +7,8 @@ import psutil
 import pytest
 from support import GATEWAY_SQL, Proxy, crash, environment, migrated, sql, wait_until
 from support.commands import BIN
-from support.sweeping import Gate, assert_expired_once, chain, counts, in_state, seed, tick, wait_for_exit
+from support.holds import in_state, seed
+from support.sweeping import Gate, assert_expired_once, chain, counts, tick, wait_for_exit
 
 from holdkeeper import Unavailable
 from holdkeeper.db.connection import Database

@@ -2,7 +2,8 @@
 
 import pytest
 from support import sql, wait_until
-from support.sweeping import counts, is_gateway, seed, tick
+from support.holds import is_gateway, seed
+from support.sweeping import counts, tick
 
 from holdkeeper.db.connection import Database
 from holdkeeper.sweep import backlog, run_tick

@@ -8,6 +8,7 @@ from decimal import Decimal
 import psycopg
 import pytest
 from support import sql, wait_until
+from support.holds import in_state, seed
 from support.sweeping import (
     Gate,
     add_trigger,
@@ -16,9 +17,7 @@ from support.sweeping import (
     counts,
     drop_trigger,
     fail_tenant,
-    in_state,
     open_transaction,
-    seed,
     set_default,
     tick,
 )

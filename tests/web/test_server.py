@@ -9,6 +9,7 @@ import psutil
 import psycopg
 from support import Standby, environment, holdkeeper, migrated, sql, wait_until
 from support.clients import start, waiters
+from support.holds import seed
 from support.roles import Site
 
 from holdkeeper import Ledger
@@ -118,12 +119,7 @@ def test_it_explains_an_unmigrated_or_unreachable_database_and_recovers(serve, o
 
 
 def test_a_gateways_database_has_health_and_timelines_by_id(serve, gateway_url):
-    [(hold_id,)] = sql(
-        gateway_url,
-        """INSERT INTO cost_ledger_hold
-               (tenant_id, idempotency_key, estimated_usd, resolved_provider, resolved_model, expires_at)
-           VALUES ('org:acme', 'call-1', 0.0085, 'p', 'm', now() - interval '1 min') RETURNING id""",
-    )
+    [hold_id] = seed(gateway_url, prefix="call-")
     ui = serve(gateway_url)
     front = ui.get()
     assert "No daemon is running" in front and "belongs to a gateway" in front
