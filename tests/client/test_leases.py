@@ -11,7 +11,7 @@ from support.clients import finished, lease_end, locked, program, totals, wait_f
 from support.holds import states
 
 from holdkeeper import AsyncLedger, Ledger
-from holdkeeper.db.threads import Patrol
+from holdkeeper.db.threads import PolledSet
 
 
 def test_a_6_s_lease_outlasts_a_47_s_job_on_a_busy_thread_and_a_blocked_loop(url):
@@ -123,7 +123,7 @@ def test_renewal_outlives_an_error_that_is_no_outage(ledger, url, caplog):
         assert not hold.lost
 
 
-def test_a_patrol_outlives_an_error_in_one_visit(caplog):
+def test_a_polled_set_outlives_an_error_in_one_visit(caplog):
     visits = []
 
     def visit(member, now):
@@ -131,8 +131,8 @@ def test_a_patrol_outlives_an_error_in_one_visit(caplog):
         if len(visits) == 1:
             raise RuntimeError("can't start new thread")
 
-    patrol = Patrol("test", 0.01, visit)
-    patrol.add("lease")
+    polled = PolledSet("test", 0.01, visit)
+    polled.add("lease")
     wait_until(lambda: len(visits) > 2)
-    patrol.discard("lease")
+    polled.discard("lease")
     assert "can't start new thread" in caplog.text

@@ -19,7 +19,7 @@ from psycopg.rows import tuple_row
 from holdkeeper.client.tickets import Ticket, announce
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import MESSAGE, STATUS, Result
-from holdkeeper.db.threads import Patrol, start_thread
+from holdkeeper.db.threads import PolledSet, start_thread
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
 _log = logging.getLogger("holdkeeper")
@@ -28,8 +28,8 @@ MOST_QUEUED = 10_000  # on each lane
 _MOST_IN_BATCH = 256
 _WAITING_LANES = 4
 # While a lane waits for a busy budget it may hold others, so it soon gives up; for a stuck one it holds nothing.
-_BUSY_PATIENCE_MS = 50
-_STUCK_PATIENCE_MS = 250
+_BUSY_WAIT_MS = 50
+_STUCK_WAIT_MS = 250
 _POLL_SECONDS = 0.02
 _GIVE_WAY_SECONDS = 1  # how long a stuck budget goes without a lane when they are scarce
 _RENEWAL_SECONDS = 2
@@ -43,9 +43,9 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=
 
 
 class _Lane:
-    def __init__(self, lock: threading.Lock, attempt_seconds: float, patience_ms: int = 0, pause: float = 0) -> None:
+    def __init__(self, lock: threading.Lock, attempt_seconds: float, lock_wait_ms: int = 0, pause: float = 0) -> None:
         self.attempt_seconds = attempt_seconds
-        self.patience_ms = patience_ms
+        self.lock_wait_ms = lock_wait_ms
         self.pause = pause
         self.tickets: deque[Ticket] = deque()
         self.has_tickets = threading.Condition(lock)
@@ -60,12 +60,12 @@ class Batcher:
         self._database = database
         self._lock = threading.Lock()
         self._is_closed = False
-        self._open = Patrol("deadlines", 0.05, self._fail_if_late)
+        self._open = PolledSet("deadlines", 0.05, self._fail_if_late)
         # Half the time, so that a call whose connection goes silent can try another.
         attempt_seconds = max(database.timeout / 2, 1)
         self._main = _Lane(self._lock, attempt_seconds)
         self._renewals = _Lane(self._lock, _RENEWAL_SECONDS)
-        self._waiting = [_Lane(self._lock, attempt_seconds, _BUSY_PATIENCE_MS) for _ in range(_WAITING_LANES)]
+        self._waiting = [_Lane(self._lock, attempt_seconds, _BUSY_WAIT_MS) for _ in range(_WAITING_LANES)]
         # For calls whose hold is locked, or for which no waiting lane is free.
         self._polling = _Lane(self._lock, attempt_seconds, pause=_POLL_SECONDS)
         self._gave_way_at: dict[str, float] = {}  # by stuck budget
@@ -144,7 +144,7 @@ class Batcher:
         for ticket, result in zip(batch, results, strict=True):
             if result[STATUS] == "busy":
                 busy.append((ticket, result[MESSAGE]))
-            elif sent_at < ticket.stray_until and result[STATUS] in ("over_budget", "conflict"):
+            elif sent_at < ticket.may_apply_until and result[STATUS] in ("over_budget", "conflict"):
                 busy.append((ticket, None))
             elif self._open.discard(ticket):
                 ticket.result = result
@@ -158,25 +158,25 @@ class Batcher:
         announce(answered)
 
     def _attempt(self, lane: _Lane, batch: list[Ticket]) -> Sequence[Result]:
-        waiting = (_STUCK_PATIENCE_MS, lane.budget) if lane.is_stuck else (lane.patience_ms, None)
+        waiting = (_STUCK_WAIT_MS, lane.budget) if lane.is_stuck else (lane.lock_wait_ms, None)
         # Longer each time, in case the database is not silent but slow.
         seconds = min(lane.attempt_seconds, _FIRST_ATTEMPT_SECONDS * (1 + batch[0].unconfirmed))
-        link, given_up_at = None, time.monotonic() + seconds
+        session, given_up_at = None, time.monotonic() + seconds
         try:
-            with self._database.link(seconds, "ledger") as link:
+            with self._database.session(seconds, "ledger") as session:
                 if lane is self._polling:
-                    link.check_schema()  # which reads the server's clock again, in case a call only seemed late
+                    session.check_schema()  # which reads the server's clock again, in case a call only seemed late
                 for ticket in batch:
                     if ticket.call["op"] in _REFUSABLE:
-                        ticket.call["not_after"] = link.server_time(min(given_up_at, ticket.deadline))
+                        ticket.call["not_after"] = session.server_time(min(given_up_at, ticket.deadline))
                 calls = _encode([ticket.call for ticket in batch])
-                return link.fetch(_APPLY, (calls, *waiting), tuple_row)
+                return session.fetch(_APPLY, (calls, *waiting), tuple_row)
         except Unavailable as error:
             for ticket in batch:
                 ticket.trouble = str(error)
-                ticket.unconfirmed += link is not None
-                if link and "not_after" in ticket.call:
-                    ticket.stray_until = max(ticket.stray_until, given_up_at)
+                ticket.unconfirmed += session is not None
+                if session and "not_after" in ticket.call:
+                    ticket.may_apply_until = max(ticket.may_apply_until, given_up_at)
             raise
 
     def _send_again(self, lane: _Lane, busy: list[tuple[Ticket, str | None]]) -> None:

@@ -181,7 +181,7 @@ class HoldBlock(_Block, Blocking):
             return
         if error_type is GeneratorExit:
             # The garbage collector closes a generator on any thread, even one that these writes would wait for.
-            wait([self._home.start_errand("exit", lambda: self._exit(True))], _GENERATOR_EXIT_SECONDS)
+            wait([self._home.start_background_write("exit", lambda: self._exit(True))], _GENERATOR_EXIT_SECONDS)
         else:
             self._exit(error_type is not None)
 
@@ -201,7 +201,7 @@ class AsyncHoldBlock(_Block, Awaiting):
         if not self._has_last_writes:
             self._home.end_lease(self._lease)
             return
-        writes = self._home.start_errand("exit", lambda: self._exit(error_type is not None))
+        writes = self._home.start_background_write("exit", lambda: self._exit(error_type is not None))
         if cancellation := await outlast_cancellation(writes):
             if error_type is None:
                 raise cancellation

@@ -65,7 +65,7 @@ def reserve_call(
 
 class Calls:
     _actor: str | None = None  # who the audit records name; the database's default is "application"
-    _lock_patience_ms: int | None = None
+    _lock_wait_ms: int | None = None
     _not_after: object = None
 
     @operation
@@ -98,7 +98,7 @@ class Calls:
                 json.dumps(settings),
                 new_id(),
                 self._actor,
-                self._lock_patience_ms,
+                self._lock_wait_ms,
                 self._not_after,
             ],
         )

@@ -17,7 +17,7 @@ from holdkeeper.client.steps import Change, Query, Request
 from holdkeeper.client.tickets import Ticket
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import STATUS
-from holdkeeper.db.threads import Patrol, in_background
+from holdkeeper.db.threads import PolledSet, in_background
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.policy.runner import Runner
 
@@ -31,17 +31,17 @@ class Engine:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.batcher = Batcher(database)
-        self.leases = Patrol("renewal", 0.1, self._tend)
+        self.leases = PolledSet("renewal", 0.1, self._tend)
         self.runner = Runner()
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
         self.unconfirmed_ids: dict[tuple[str, str], str] = {}
         self._query_threads = ThreadPoolExecutor(32, "holdkeeper-query")
-        self._errands: set[Future[None]] = set()
+        self._background_writes: set[Future[None]] = set()
         self._is_ending = False
         _engines.add(self)
 
     def end_lease(self, lease: Lease) -> None:
-        """A cost that an outage kept from the database stays on patrol, and is sent until it is confirmed."""
+        """A cost that an outage kept from the database stays in `leases`, and is sent until it is confirmed."""
         lease.has_ended = True
         if not lease.has_unsent_cost:
             self.leases.discard(lease)
@@ -51,19 +51,19 @@ class Engine:
         if lease.has_ended:
             self.end_lease(lease)
 
-    def start_errand(self, name: str, work: Callable[[], None]) -> Future[None]:
+    def start_background_write(self, name: str, work: Callable[[], None]) -> Future[None]:
         """Run writes in a thread, which no cancellation reaches, and which `finish` waits for."""
-        errand = in_background(name, work)
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
-        return errand
+        write = in_background(name, work)
+        self._background_writes.add(write)
+        write.add_done_callback(self._background_writes.discard)
+        return write
 
     def finish(self) -> None:
         """Send what open blocks have noted, and wait for every write that is under way."""
         self._is_ending = True
         for lease in list(self.leases.members):
             lease.report()
-        wait(list(self._errands))
+        wait(list(self._background_writes))
         self.batcher.drain()
 
     def close(self) -> None:
@@ -129,7 +129,9 @@ class Engine:
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
         """Its caller has gone. A cost must still be recorded, but an estimate is withdrawn."""
         ticket.is_unwanted = ticket.call["op"] in ("reserve", "resize")
-        return self.start_errand("undo", lambda: self._undo(ticket)) if ticket.call["op"] == "reserve" else None
+        return (
+            self.start_background_write("undo", lambda: self._undo(ticket)) if ticket.call["op"] == "reserve" else None
+        )
 
     def _undo(self, reserve: Ticket) -> None:
         """Nobody will learn of this reserve's hold, so release it if it turns out to have been taken."""
@@ -138,7 +140,7 @@ class Engine:
         try:
             if not reserve.result and (reserve.unconfirmed or isinstance(reserve.error, Unavailable)):
                 # An attempt may still be on its way. Once a repeat is answered, that attempt can take nothing.
-                attempts += self._insist(reserve.call, reserve.stray_until)
+                attempts += self._insist(reserve.call, reserve.may_apply_until)
             if not attempts[-1].result or attempts[-1].result[STATUS] != "ok":  # a replay is someone else's
                 return
             # Each repeat raises the hold's version. Beyond ours, another caller has the reference, and needs the hold.
@@ -149,18 +151,18 @@ class Engine:
         except HoldkeeperError as error:
             _log.error("A cancelled reserve may have left hold %s open: %s", reserve.call["hold_id"], error)
 
-    def _insist(self, call: dict[str, Any], stray_until: float = 0) -> list[Ticket]:
+    def _insist(self, call: dict[str, Any], may_apply_until: float = 0) -> list[Ticket]:
         """Outlast any outage, until the ledger or the program ends. The last of the attempts has the answer."""
         attempts = []
         while True:
             attempt = Ticket(call)
-            attempt.stray_until = stray_until
+            attempt.may_apply_until = may_apply_until
             attempts.append(self.batcher.submit(attempt))
             try:
                 attempt.wait()
                 return attempts
             except Unavailable:
-                stray_until = attempt.stray_until
+                may_apply_until = attempt.may_apply_until
                 if self._is_ending:
                     raise
                 time.sleep(0.5)  # a full queue refuses at once

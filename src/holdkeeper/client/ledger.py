@@ -33,7 +33,7 @@ _MOST_UNCONFIRMED_IDS = 10_000
 
 class _Ledger(Calls, Generic[Block]):
     _block: type[Block]
-    _lock_patience_ms = 250  # then the call is retried, so that it gives up its connection in between
+    _lock_wait_ms = 250  # then the call is retried, so that it gives up its connection in between
     _not_after = DEADLINE
 
     def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:

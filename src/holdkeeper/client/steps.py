@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
 
-from holdkeeper.db.link import Params
+from holdkeeper.db.session import Params
 from holdkeeper.errors import Unavailable
 
 P = ParamSpec("P")

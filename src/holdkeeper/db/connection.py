@@ -16,8 +16,8 @@ from psycopg.rows import dict_row
 
 from holdkeeper.db import schema
 from holdkeeper.db.failures import connect_failure, query_failure
-from holdkeeper.db.link import Connection, Link, Params
-from holdkeeper.db.threads import Patrol, in_background
+from holdkeeper.db.session import Connection, Params, Session
+from holdkeeper.db.threads import PolledSet, in_background
 from holdkeeper.db.url import connection_options, trying_first
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
@@ -57,8 +57,8 @@ class Database:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._query_slots = threading.Semaphore(self._most_queries)
-        self._idle: list[Link] = []
-        self._busy = Patrol("watchdog", _WATCH_SECONDS, Link.cut_if_late)
+        self._idle: list[Session] = []
+        self._busy = PolledSet("watchdog", _WATCH_SECONDS, Session.cut_if_late)
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -87,23 +87,23 @@ class Database:
         A statement that `is_quick` gets half the time at first, so that it can leave a connection that went silent.
         """
 
-        def fetch(link: Link) -> list[dict[str, Any]]:
+        def fetch(session: Session) -> list[dict[str, Any]]:
             if stop and stop.is_set():
                 raise HoldkeeperError("The call was withdrawn.")
             if isinstance(params, list):
-                return link.fetch(
-                    query, [link.server_time(link.deadline) if p is DEADLINE else p for p in params], dict_row
+                return session.fetch(
+                    query, [session.server_time(session.deadline) if p is DEADLINE else p for p in params], dict_row
                 )
-            return link.fetch(query, params, dict_row)
+            return session.fetch(query, params, dict_row)
 
         return self._retrying(fetch, needs, timeout, min(self.timeout / 2, 5) if is_quick else math.inf)
 
     def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
         """Call `work`, and again while the database is unavailable and there is time."""
-        return self._retrying(lambda link: work(link.connection), needs, timeout)
+        return self._retrying(lambda session: work(session.connection), needs, timeout)
 
     def _retrying(
-        self, work: Callable[[Link], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
+        self, work: Callable[[Session], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
     ) -> T:
         deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         failures = 0
@@ -112,8 +112,8 @@ class Database:
                 raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
             try:
                 seconds = min(deadline - time.monotonic(), math.inf if failures else first_seconds)
-                with self.link(seconds, needs) as link:
-                    return work(link)
+                with self.session(seconds, needs) as session:
+                    return work(session)
             except Unavailable:
                 failures += 1
                 if not self._retry or time.monotonic() + retry_pause(failures) + _WATCH_SECONDS > deadline:
@@ -129,64 +129,64 @@ class Database:
     @contextmanager
     def connection(self, timeout: float, needs: Needs = "sweeper") -> Iterator[Connection]:
         """Lend a connection in autocommit for at most `timeout` seconds, and raise only holdkeeper's errors."""
-        with self.link(timeout, needs) as link:
-            yield link.connection
+        with self.session(timeout, needs) as session:
+            yield session.connection
 
     @contextmanager
-    def link(self, timeout: float, needs: Needs) -> Iterator[Link]:
+    def session(self, timeout: float, needs: Needs) -> Iterator[Session]:
         """The same, for a caller that wants `fetch`."""
-        link = self._lend(time.monotonic() + timeout)
+        session = self._lend(time.monotonic() + timeout)
         try:
-            if needs != "nothing" and time.monotonic() > link.checked_at + _RECHECK_SCHEMA_SECONDS:
-                link.check_schema()
+            if needs != "nothing" and time.monotonic() > session.checked_at + _RECHECK_SCHEMA_SECONDS:
+                session.check_schema()
             if needs == "ledger":
-                schema.check_has_ledger(link.kind)
-            yield link
-            if link.trouble:
-                raise Unavailable(link.trouble)
+                schema.check_has_ledger(session.kind)
+            yield session
+            if session.trouble:
+                raise Unavailable(session.trouble)
         except psycopg.Error as error:
-            failure = Unavailable(link.trouble) if link.trouble else query_failure(error)
-            link.checked_at = -math.inf
-            if link.connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+            failure = Unavailable(session.trouble) if session.trouble else query_failure(error)
+            session.checked_at = -math.inf
+            if session.connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 # The others lead to the same server, and a new one may find its successor.
-                link.trouble = str(failure)
+                session.trouble = str(failure)
                 self._close_idle()
             raise failure from error
         finally:
-            self._take_back(link)
+            self._take_back(session)
 
     def cancel_running(self, timeout: float) -> None:
         """Ask the server to stop whatever these connections are running."""
-        for link in list(self._busy.members):
-            link.cancel(timeout)
+        for session in list(self._busy.members):
+            session.cancel(timeout)
 
-    def _lend(self, deadline: float) -> Link:
+    def _lend(self, deadline: float) -> Session:
         with self._lock:
-            link = self._idle.pop() if self._idle else None
-        link = link or self._open(deadline - time.monotonic())
-        link.deadline = deadline
-        self._busy.add(link)
-        return link
+            session = self._idle.pop() if self._idle else None
+        session = session or self._open(deadline - time.monotonic())
+        session.deadline = deadline
+        self._busy.add(session)
+        return session
 
-    def _take_back(self, link: Link) -> None:
-        self._busy.discard(link)
+    def _take_back(self, session: Session) -> None:
+        self._busy.discard(session)
         with self._lock:
-            is_sound = not link.trouble and link.connection.pgconn.transaction_status == TransactionStatus.IDLE
+            is_sound = not session.trouble and session.connection.pgconn.transaction_status == TransactionStatus.IDLE
             if is_sound and not self._is_closed and len(self._idle) < _MOST_IDLE_CONNECTIONS:
-                self._idle.append(link)
+                self._idle.append(session)
                 return
-        link.close()
+        session.close()
 
-    def _open(self, timeout: float) -> Link:
+    def _open(self, timeout: float) -> Session:
         # The driver's own limit is per host, and leaves out the name look-up.
         per_host = 2 if "," in self.options.get("host", "") else math.ceil(min(timeout, 10))
         conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
 
-        def connect() -> Link:
+        def connect() -> Session:
             connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
             # After a failover, a silent first host would cost every new connection more than a short lease can spare.
             self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
-            return Link(connection)
+            return Session(connection)
 
         opening = in_background("connect", connect)
         try:
@@ -201,12 +201,12 @@ class Database:
     def _close_idle(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for link in idle:
-            link.close()
+        for session in idle:
+            session.close()
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_inherited: list[Link] = []
+_inherited: list[Session] = []
 
 
 def _forget_parents_connections() -> None:

@@ -12,7 +12,7 @@ from psycopg import sql
 
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
-from holdkeeper.db.link import Connection
+from holdkeeper.db.session import Connection
 from holdkeeper.errors import InvalidInput, SchemaError
 from holdkeeper.values import to_text
 

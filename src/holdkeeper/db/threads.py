@@ -33,7 +33,7 @@ def in_background(name: str, work: Callable[[], T]) -> Future[T]:
     return future
 
 
-class Patrol(Generic[T]):
+class PolledSet(Generic[T]):
     """A set whose members are each visited every `seconds`, by a thread that runs only while there are some.
 
     Once `discard` has returned, that member is visited no more.

@@ -14,7 +14,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from holdkeeper.db.connection import Database
-from holdkeeper.db.link import Connection
+from holdkeeper.db.session import Connection
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Decision, Hold, Keep, Release, Settle
 

@@ -11,7 +11,7 @@ from ulid import ULID
 from holdkeeper.audit.chain import seal
 from holdkeeper.audit.record import Head
 from holdkeeper.db.connection import Database
-from holdkeeper.db.link import Connection
+from holdkeeper.db.session import Connection
 from holdkeeper.model import TickReport
 
 _log = logging.getLogger("holdkeeper")

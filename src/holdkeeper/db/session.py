@@ -39,7 +39,7 @@ _OVERRIDE_DEFAULTS = (
 )
 
 
-class Link:
+class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         # A duplicate, so that the watchdog cannot hit another socket that has taken over the number.
