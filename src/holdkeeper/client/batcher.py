@@ -17,6 +17,7 @@ from uuid import UUID
 from psycopg.rows import tuple_row
 
 from holdkeeper.client.tickets import Ticket, announce
+from holdkeeper.db import schema
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import MESSAGE, STATUS, Result
 from holdkeeper.db.threads import PolledSet, start_thread
@@ -38,7 +39,7 @@ _IDLE_SECONDS = 5
 # Calls that may be refused now and granted a moment later. Each attempt at one is void after its deadline.
 _REFUSABLE = ("reserve", "resize", "refund")
 
-_APPLY = "SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text)"
+_APPLY = f"SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text, {schema.VERSION})"
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 

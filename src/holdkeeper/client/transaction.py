@@ -13,6 +13,8 @@ from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED, query_failure
 from holdkeeper.errors import InvalidInput, SchemaError
 
+_APPLY_ONE = f"SELECT * FROM holdkeeper.apply_one(%s::json, {schema.VERSION})"
+
 _checked_connections: weakref.WeakSet[object] = weakref.WeakSet()
 
 
@@ -30,7 +32,7 @@ def _perform(request: Request, connection: object) -> Steps[Any]:
             _checked_connections.add(connection)
         if not isinstance(request, Change):
             return (yield request)
-        [row] = yield Query("SELECT * FROM holdkeeper.apply_one(%s::json)", [json.dumps(request.call)])
+        [row] = yield Query(_APPLY_ONE, [json.dumps(request.call)])
         return list(row.values())
     except (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected):
         raise  # as they are, for the caller's own retry loop

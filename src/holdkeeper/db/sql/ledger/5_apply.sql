@@ -61,8 +61,9 @@ BEGIN
 END $$;
 
 -- Returns one row for each call, in order. See the locks' file for `patience_ms`, `stuck` and the status `busy`.
-CREATE OR REPLACE FUNCTION holdkeeper.apply(batch json, patience_ms integer, stuck text DEFAULT NULL)
-RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.apply(
+    batch json, patience_ms integer, stuck text DEFAULT NULL, client_version integer DEFAULT 1
+) RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
 DECLARE
     at timestamptz;
     -- For each call:

@@ -1,7 +1,7 @@
 -- The public SQL API. A refusal is a status in the result, so it leaves the caller's transaction usable.
 
 -- One call in the caller's transaction, waiting for its locks.
-CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json) RETURNS holdkeeper.result
+CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json, client_version integer DEFAULT 1) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 DECLARE
     result holdkeeper.result;
