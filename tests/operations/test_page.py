@@ -33,7 +33,7 @@ def test_the_steps_for_roles_backup_and_restore(own_postgres, tmp_path):
     )
     env = environment(owner, {"PATH": os.pathsep.join([str(BIN), str(find_binaries()), os.environ["PATH"]])})
     (_, create), (_, migrate) = code_blocks(PAGE, "Roles")
-    (_, back_up), (_, restore) = code_blocks(PAGE, "Backup and restore")
+    (_, back_up), (_, restore) = code_blocks("docs/database.md", "Backup and restore")
 
     def create_roles_and_database():
         for statement in create.splitlines():
