@@ -8,8 +8,16 @@ from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError, Unavai
 
 NOT_MIGRATED = "This database has no holdkeeper schema; run `holdkeeper migrate`."
 
-# Lost or shut down, read-only, cancelled, a lock not won in time, or a race lost to another transaction.
-_PASSING_STATES = ("08", "57", "25006", "55P03", "40")
+# SQLSTATE classes and codes that say nothing against the call itself.
+_TEMPORARY_STATES = (
+    "08",  # the connection was lost
+    "25006",  # the server is read-only
+    "40",  # a deadlock or a serialization failure
+    "53",  # a full disk, no memory, or too many connections
+    "55P03",  # a lock timeout
+    "57",  # cancelled, or shutting down
+    "58",  # an I/O error
+)
 
 
 def connect_failure(error: psycopg.Error) -> HoldkeeperError:
@@ -30,7 +38,7 @@ def connect_failure(error: psycopg.Error) -> HoldkeeperError:
 def query_failure(error: psycopg.Error) -> HoldkeeperError:
     cause = error.diag.message_primary or str(error).partition("\n")[0]
     state = error.sqlstate or ""
-    if state.startswith(_PASSING_STATES) or (not state and isinstance(error, psycopg.OperationalError)):
+    if state.startswith(_TEMPORARY_STATES) or (not state and isinstance(error, psycopg.OperationalError)):
         return Unavailable(f"The database is unavailable ({cause}); try again when it is back.")
     if isinstance(error, psycopg.errors.InvalidSchemaName):
         return SchemaError(NOT_MIGRATED)
