@@ -19,7 +19,7 @@ from uuid import UUID
 
 from holdkeeper.errors import InvalidInput
 
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 # Past every limit, and large enough to slow the other calls of a batch.
 _FAR_TOO_LONG = 1 << 16
@@ -103,6 +103,14 @@ def to_timeout(value: object, name: str = "timeout") -> float:
     return seconds
 
 
+def parse_duration(text: str, name: str) -> float:
+    """Seconds, from what someone typed as the option or variable `name`."""
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd]?)", text.strip())
+    if not found:
+        raise InvalidInput(f"{name} is {text!r}, which is not a duration; write it as 90, 90s, 5m, 9h or 2d.")
+    return float(found[1]) * _UNIT_SECONDS[found[2] or "s"]
+
+
 def to_hold_id(value: object) -> UUID:
     if isinstance(value, UUID):
         return value
@@ -144,7 +152,7 @@ def format_time(moment: datetime) -> str:
 
 def format_duration(seconds: float) -> str:
     """Rounded down, in the largest unit of which there are at least two."""
-    for unit, size in reversed(UNIT_SECONDS.items()):
+    for unit, size in reversed(_UNIT_SECONDS.items()):
         if seconds >= 2 * size:
             return f"{int(seconds // size)}{unit}"
     return f"{int(seconds)}s"

@@ -1,6 +1,5 @@
 """What the commands have in common: options, and the way to the database."""
 
-import re
 from datetime import date
 from typing import Annotated
 
@@ -9,7 +8,6 @@ import typer
 from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput
-from holdkeeper.values import UNIT_SECONDS
 
 Url = Annotated[str | None, typer.Option("--database-url", metavar="URL", help="Instead of DATABASE_URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -29,13 +27,6 @@ def command_group(help: str, *, no_args_is_help: bool = True) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-
-
-def duration(text: str, name: str) -> float:
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd]?)", text.strip())
-    if not found:
-        raise InvalidInput(f"{name} is {text!r}, which is not a duration; write it as 90, 90s, 5m, 9h or 2d.")
-    return float(found[1]) * UNIT_SECONDS[found[2] or "s"]
 
 
 def day(text: str, name: str) -> date:

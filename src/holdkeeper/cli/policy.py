@@ -10,7 +10,7 @@ from uuid import UUID
 
 import typer
 
-from holdkeeper.cli.options import Json, Url, command_group, duration, open_database
+from holdkeeper.cli.options import Json, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, print_table, progress_bar, say
 from holdkeeper.model import Outcome, ReconcileReport
 from holdkeeper.policy import cover
@@ -18,7 +18,7 @@ from holdkeeper.policy.reconcile import OUTCOMES, reconcile_all, summarise
 from holdkeeper.policy.reconcilers import prepare
 from holdkeeper.policy.runner import Runner
 from holdkeeper.policy.selection import Selection
-from holdkeeper.values import format_duration, to_timeout
+from holdkeeper.values import format_duration, parse_duration, to_timeout
 
 app = command_group("See and end the cover that daemons have recorded for their policies.")
 
@@ -37,8 +37,8 @@ def reconcile(
     from holdkeeper.daemon.logs import send_logs_to
 
     send_logs_to(sys.stderr)
-    selection = Selection(duration(older_than, "--older-than"), tenant, prefix)
-    seconds = to_timeout(duration(timeout, "--policy-timeout"), "--policy-timeout")
+    selection = Selection(parse_duration(older_than, "--older-than"), tenant, prefix)
+    seconds = to_timeout(parse_duration(timeout, "--policy-timeout"), "--policy-timeout")
     outcomes: list[Outcome] = []
     costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:

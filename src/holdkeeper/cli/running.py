@@ -7,14 +7,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdkeeper.cli.options import Json, Url, duration, open_database
+from holdkeeper.cli.options import Json, Url, open_database
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
 from holdkeeper.db.migrate import migrate as migrate_database
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
-from holdkeeper.values import to_text, to_timeout
+from holdkeeper.values import parse_duration, to_text, to_timeout
 
 TickSeconds = Annotated[
     str | None,
@@ -134,6 +134,6 @@ def _settings(
         settings.tick_seconds(tick_seconds),
         catch_up,
         reconcilers,
-        duration(older_than, "--older-than"),
-        to_timeout(duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
+        parse_duration(older_than, "--older-than"),
+        to_timeout(parse_duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
     )
