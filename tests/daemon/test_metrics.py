@@ -1,9 +1,11 @@
 import json
+import re
 import socket
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,6 +30,12 @@ FIGURES = {
 
 def picked(samples):
     return {name: samples.get(name) for name in FIGURES}
+
+
+def documented_types():
+    page = (Path(__file__).parents[2] / "docs/daemon.md").read_text()
+    rows = re.findall(r"^\| (.*) \| (counter|gauge|histogram) \|", page, re.MULTILINE)
+    return {name.strip("`"): kind for names, kind in rows for name in names.split(", ")}
 
 
 def test_ac10_metrics_after_three_ticks_and_ten_holds(url):
@@ -66,13 +74,15 @@ def test_every_counter_and_gauge_is_there_before_the_first_tick(url):
 
 @contextmanager
 def otlp_receiver():
-    """Yields its URL, and the latest value of each metric that it was sent."""
+    """Yields its URL, and the latest value of each metric that it was sent, and of each of the sender's attributes."""
     latest = {}
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = ExportMetricsServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-            for metric in request.resource_metrics[0].scope_metrics[0].metrics:
+            [sent] = request.resource_metrics
+            latest.update({each.key: each.value.string_value for each in sent.resource.attributes})
+            for metric in sent.scope_metrics[0].metrics:
                 kind = metric.WhichOneof("data")
                 point = getattr(metric, kind).data_points[0]
                 latest[metric.name] = point.count if kind == "histogram" else point.as_int or point.as_double
@@ -119,6 +129,45 @@ def test_prometheus_and_an_otlp_receiver_get_the_same_figures(url, tmp_path):
     assert picked(samples) == picked(pushed) == FIGURES
     assert samples["ai_expiry_ticks_total"] == pushed["ai_expiry_ticks_total"] == 1
     assert samples["ai_expiry_tick_duration_seconds_count"] == pushed["ai_expiry_tick_duration_seconds"] == 1
+
+
+def served_and_pushed(url, env):
+    seed(url, 10)
+    with otlp_receiver() as (endpoint, pushed):
+        env = env | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "*"}
+        with Daemon(url, "--tick-seconds", 300, env=env) as daemon:
+            daemon.wait_for("expiry_tick_complete")
+            _, served = get(daemon.address, "/metrics")
+            assert picked(daemon.metrics()) == FIGURES
+            daemon.stop()
+    return served, pushed
+
+
+@pytest.mark.parametrize(
+    "env", [{"OTEL_METRICS_EXPORTER": "none"}, {"OTEL_METRICS_EXPORTER": "prometheus"}, {"OTEL_SDK_DISABLED": "true"}]
+)
+def test_switching_opentelemetry_off_ends_the_push_and_leaves_the_endpoint_whole(url, env):
+    served, pushed = served_and_pushed(url, env)
+    assert pushed == {}
+    assert (
+        dict(re.findall(r"^# TYPE ((?:ai|cleanup|holdkeeper)_\w+) (\w+)", served, re.MULTILINE)) == documented_types()
+    )
+    assert 'ai_expiry_tick_duration_seconds_bucket{le="30"} 1.0' in served
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        ({"OTEL_SERVICE_NAME": "", "OTEL_METRICS_EXPORTER": "prometheus, OTLP"}, "holdkeeper"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "team=money,service.name=sweeper"}, "sweeper"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=sweeper", "OTEL_SERVICE_NAME": "expiry"}, "expiry"),
+    ],
+)
+def test_every_metric_is_pushed_under_the_service_name_that_was_given(url, env, name):
+    served, pushed = served_and_pushed(url, env)
+    assert pushed["service.name"] == name
+    assert f'service_name="{name}"' in served
+    assert set(pushed) >= set(documented_types())
 
 
 def test_an_unusable_otel_setting_is_one_sentence_and_exit_2(url):
