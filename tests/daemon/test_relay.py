@@ -14,10 +14,11 @@ from support import Daemon, holdkeeper, sql, wait_until
 from support.commands import BIN
 from support.daemons import backends, status
 from support.holds import seed
+from support.sweeping import chain, tick
 
 from holdkeeper import Ledger
 from holdkeeper.audit.chain import seal
-from holdkeeper.audit.relay import Relay
+from holdkeeper.audit.relay import Relay, WriterFailed
 from holdkeeper.db.connection import Database
 
 SCRIPT = Path(__file__).with_name("writer.py")
@@ -37,7 +38,7 @@ class Writer:
         (self.root / "next").replace(self.root / "mood")
 
     def read(self, name):
-        return [json.loads(line) for line in (self.root / name).read_text().splitlines()]
+        return [json.loads(line) for line in (self.root / name).read_bytes().splitlines()]
 
     def paths(self):
         return [row["path"] for row in self.read("rows")]
@@ -78,12 +79,11 @@ def test_a_gateways_own_writer_gets_every_record_by_default(gateway_url, writer)
         wait_for_relay(gateway_url)
 
     records = [json.loads(line) for line in holdkeeper(gateway_url, "audit", "export").stdout.splitlines()]
-    lines = (writer.root / "rows").read_text().splitlines()
     assert len(records) == 7
     assert [call["arguments"] for call in writer.read("calls")] == [["put"]] * 7
-    for record, line in zip(records, lines, strict=True):
-        payload = json.loads(line)
-        assert line == json.dumps(payload, sort_keys=True)
+    for record, payload in zip(records, writer.read("rows"), strict=True):
+        expired_at = payload["meta"]["extra"].pop("expired_at", None)
+        assert (expired_at is not None) == (record["extra"]["kind"] == "ai.hold_expired")
         assert list(payload) == ["body", "meta", "path"]
         assert list(payload["meta"]) == ["actor", "actor_version", "extra", "kind"]
         assert (payload["path"], payload["meta"]["extra"]) == (record["path"], record["extra"])
@@ -198,3 +198,58 @@ def test_a_relayer_that_was_replaced_while_its_writer_was_busy_writes_no_more(ur
     writer.be("busy 2")
     assert relay.relay_page(TakeOver()) == 0
     assert writer.paths() == []
+
+
+def test_a_refused_path_is_named_and_its_record_is_neither_skipped_nor_taken_for_busy(url, writer, relay):
+    writer.be("strict")
+    with pytest.raises(WriterFailed, match=r"exited with 3 at seq 1: .*path_rejected"):
+        relay.relay_page(threading.Event())
+    assert len(writer.read("calls")) == 1
+    writer.be("fine")
+    relay.relay_page(threading.Event())
+    assert writer.paths() == chain_paths(url)
+
+
+def relayed_expiries(url, writer, monkeypatch):
+    """Tick and relay. Returns the writer's `ai.hold_expired` rows."""
+    monkeypatch.setenv("CYBEROS_AI_AUDIT_ROOT", str(writer.root))
+    tick(url)
+    with Database(url) as database:
+        Relay(database, uuid.uuid4(), writer.command).relay_page(threading.Event())
+    return [row for row in writer.read("rows") if row["meta"]["kind"] == "ai.hold_expired"]
+
+
+@pytest.mark.parametrize(
+    ("tenant", "relayed"),
+    [
+        ("cafe\u0301 東京 🙂", "caf\u00e9 東京 🙂"),
+        ("a\n\u0303\r\t\b\f\x1b\x7f\u2028", None),  # the tilde must not join the n of an escaped newline
+        (r'\b \\f \u0041 "', None),
+        ("x\n\n# <script>[a](b)\n```\n---", None),
+    ],
+)
+def test_any_name_is_relayed_by_the_gateways_rule_and_stays_text_in_the_body(
+    gateway_url, writer, monkeypatch, tenant, relayed
+):
+    seed(gateway_url, tenant=tenant)
+    [row] = relayed_expiries(gateway_url, writer, monkeypatch)
+    [record] = chain(gateway_url, "ai.hold_expired")
+    assert (record["extra"]["tenant_id"], row["meta"]["extra"]["tenant_id"]) == (tenant, relayed or tenant)
+    *prose, code = row["body"].splitlines()
+    assert prose == ["# ai.hold_expired", "", "Record 2 of holdkeeper's chain:", ""]
+    assert code.startswith("    {") and code.isprintable()
+    assert json.loads(code) == record
+
+
+def test_a_relayed_expiry_has_expired_at_in_the_gateways_spelling(gateway_url, writer, monkeypatch):
+    spellings = {
+        "2020-05-15 11:30:00+02": "2020-05-15T09:30:00+00:00",
+        "2020-05-15 09:30:00.5Z": "2020-05-15T09:30:00.500+00:00",
+        "2020-05-15 09:30:00.00012Z": "2020-05-15T09:30:00.000120+00:00",
+        "-infinity": None,
+    }
+    for hold_id, stored in zip(seed(gateway_url, len(spellings)), spellings, strict=True):
+        sql(gateway_url, "UPDATE cost_ledger_hold SET expires_at = %s WHERE id = %s", stored, hold_id)
+    rows = relayed_expiries(gateway_url, writer, monkeypatch)
+    assert [row["meta"]["extra"].get("expired_at") for row in rows] == list(spellings.values())
+    assert not any("expired_at" in record["extra"] for record in chain(gateway_url))

@@ -1,6 +1,5 @@
 """Hand sealed records to an external writer, in order and at least once. One daemon relays at a time."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,11 +7,10 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from uuid import UUID
 
 from holdkeeper.audit.chain import lags, read_page
-from holdkeeper.audit.export import export_line
+from holdkeeper.audit.payload import payload_line
 from holdkeeper.audit.record import Record
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import HoldkeeperError
@@ -36,7 +34,6 @@ class Relay:
         self._database = database
         self._daemon_id = daemon_id
         self._command = command
-        self._version = version("holdkeeper")
         self._delivered = 0  # the seq that the next renewal is to record
         self._error: str | None = None
         self._writer: subprocess.Popen[bytes] | None = None
@@ -75,17 +72,10 @@ class Relay:
 
     def _deliver(self, record: Record, stop: threading.Event) -> bool:
         """False if it is time to stop, or another daemon has taken over."""
-        kind = record["extra"]["kind"]
-        payload = {
-            # Indented as code, so that a tenant's name is never read as Markdown.
-            "body": f"# {kind}\n\nRecord {record['seq']} of holdkeeper's chain:\n\n    {export_line(record)}",
-            "meta": {"actor": "holdkeeper", "actor_version": self._version, "extra": record["extra"], "kind": kind},
-            "path": record["path"],
-        }
         for _ in range(_BUSY_TRIES):
             if stop.is_set() or (position := self._lease()) is None or position >= record["seq"]:
                 return False
-            code, complaint = self._run_writer(json.dumps(payload, sort_keys=True).encode() + b"\n")
+            code, complaint = self._run_writer(payload_line(record))
             if code != _BUSY_EXIT:
                 break
             stop.wait(0.05)
