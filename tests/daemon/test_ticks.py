@@ -86,9 +86,12 @@ def test_a_locked_table_does_not_make_the_daemon_pile_up_backends(url):
         ("", None, 30),
         ("45", None, 45),
         ("0", None, 5),
-        ("-7", None, 5),
         ("301", None, 300),
+        ("30s", None, 30),
+        (" 1.5m ", None, 90),
+        ("1h", None, 300),
         ("soon", "7.5", 7.5),
+        (None, "2m", 120),
     ],
 )
 def test_the_interval_is_30_by_default_and_clamped_to_5_to_300(monkeypatch, variable, option, seconds):
@@ -102,6 +105,7 @@ def test_the_interval_is_30_by_default_and_clamped_to_5_to_300(monkeypatch, vari
     ("arguments", "env", "named"),
     [
         ([], {INTERVAL: "soon"}, INTERVAL),
+        ([], {INTERVAL: "-7"}, INTERVAL),
         (["--tick-seconds", "nan"], {}, "--tick-seconds"),
         ([], {"DATABASE_URL": None}, "holdkeeper dev"),
         ([], {"HOLDKEEPER_METRICS_ADDR": "nowhere"}, "HOLDKEEPER_METRICS_ADDR"),

@@ -1,12 +1,12 @@
 """The daemon's settings, checked before it starts."""
 
-import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from holdkeeper.errors import InvalidInput
+from holdkeeper.values import parse_duration
 
 DEFAULT_METRICS_ADDRESS = ("127.0.0.1", 9464)
 
@@ -14,13 +14,7 @@ DEFAULT_METRICS_ADDRESS = ("127.0.0.1", 9464)
 def tick_seconds(given: str | None = None) -> float:
     name = "CYBEROS_AI_EXPIRY_TICK_SECONDS" if given is None else "--tick-seconds"
     text = (os.environ.get(name) or "30") if given is None else given
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not math.isfinite(seconds):
-        raise InvalidInput(f"{name} is {text!r}, which is not a number; give seconds from 5 to 300.")
-    return min(max(seconds, 5), 300)
+    return min(max(parse_duration(text, name), 5), 300)
 
 
 def _metrics_address() -> tuple[str, int] | bool:
