@@ -24,6 +24,12 @@ with holdkeeper.Ledger() as ledger, contextlib.ExitStack() as stack:
 """
 
 
+def wait_for_contact(url, seconds):
+    """Until the daemon has been in touch for so long since its last tick."""
+    query = "SELECT FROM holdkeeper.daemon WHERE seen_at > last_tick_at + make_interval(secs => %s)"
+    wait_until(lambda: sql(url, query, seconds))
+
+
 def test_six_holds_of_a_killed_owner_come_back_but_a_new_daemon_first_spares_leases(url):
     with Ledger(url) as ledger:
         ledger.set_budget("acme", prepaid=True)
@@ -80,3 +86,26 @@ def test_no_hold_of_20_workers_expires_when_the_database_stops_for_longer_than_t
             hold.settle(1)
     assert Counter(states(url)) == {"reconciled": 20, "expired": 1}
     holdkeeper(url, "check")
+
+
+def test_a_tick_follows_when_the_grace_ends_so_a_daemon_that_is_restarted_often_still_expires_leases(url):
+    with Ledger(url) as ledger:
+        ledger.set_budget("acme", cap=100)
+        lapse(ledger, ledger.reserve("acme", 1, ttl=60).id)
+    with Daemon(url, "--tick-seconds", 300, command=["cost_hold_expiry"]) as daemon:
+        daemon.wait_for("expiry_tick_complete", 2)
+        wait_for_contact(url, 2)
+    assert [tick["holds_succeeded"] for tick in daemon.events("expiry_tick_complete")] == [0, 1]
+
+
+def test_no_tick_follows_a_grace_that_spared_nothing(url):
+    with Ledger(url) as ledger:
+        ledger.set_budget("acme", cap=100)
+        ledger.reserve("acme", 1, ttl=600)
+        lapse(ledger, ledger.reserve("acme", 1, ttl=60, reference="job:1").id)
+    sql(url, "SELECT holdkeeper.cover_prefix('job:', 'on another node')")
+    seed(url, 501)
+    with Daemon(url, "--tick-seconds", 300, command=["cost_hold_expiry"]) as daemon:
+        daemon.wait_for("expiry_tick_complete")
+        wait_for_contact(url, 7)
+    assert len(daemon.events("expiry_tick_complete")) == 1

@@ -42,7 +42,12 @@ class Contact:
                 self._unbroken_since = now
             self._last = now, at
             self.is_up.set()
-            return at if now - self._unbroken_since >= _GRACE_SECONDS else "-infinity"
+            return at if self.is_grace_over else "-infinity"
+
+    @property
+    def is_grace_over(self) -> bool:
+        """As far as is known. The next touch may still find a break."""
+        return time.monotonic() - self._unbroken_since >= _GRACE_SECONDS
 
     def mark_broken(self) -> None:
         with self._lock:

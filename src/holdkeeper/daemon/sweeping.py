@@ -8,7 +8,7 @@ from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, backoff_seconds, error_fields
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
-from holdkeeper.sweep import Tick, backlog, run_tick
+from holdkeeper.sweep import Tick, backlog, has_lapsed_leases, run_tick
 from holdkeeper.values import without_passwords
 
 _ALARMING_FAILURES = 10
@@ -36,7 +36,8 @@ class Sweeping:
                 if not state.stop.is_set():
                     state.stop.wait(self._after_failure(error, time.monotonic() - started))
             else:
-                self._rest(self._after_success(tick, time.monotonic() - started))
+                pause = self._after_success(tick, time.monotonic() - started)
+                self._rest(pause, until_grace_ends=renewable_before == "-infinity" and self._has_spared_leases())
 
     def problem(self) -> str | None:
         state = self._state
@@ -87,9 +88,18 @@ class Sweeping:
             metrics.counted_at = time.monotonic()
             metrics.oldest_pending_seconds = oldest_seconds or 0
 
-    def _rest(self, seconds: float) -> None:
+    def _has_spared_leases(self) -> bool:
+        state = self._state
+        try:
+            return state.metrics.pending > 0 and has_lapsed_leases(state.database)
+        except HoldkeeperError:  # the next tick will say why
+            return True
+
+    def _rest(self, seconds: float, *, until_grace_ends: bool) -> None:
         """Lost contact ends the rest early, so that an outage shows at once and reconnecting starts at 1 s."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             if self._state.stop.wait(min(left, 0.25)) or not self._contact.is_up.is_set():
+                return
+            if until_grace_ends and self._contact.is_grace_over:
                 return

@@ -53,3 +53,10 @@ def backlog(database: Database) -> tuple[int, float | None]:
     """How many lapsed holds are still to expire, and for how many seconds the oldest has been lapsed."""
     [row] = database.rows("SELECT * FROM holdkeeper.backlog()")
     return row["pending"], row["oldest_pending_seconds"]
+
+
+def has_lapsed_leases(database: Database) -> bool:
+    """Whether any of those holds is one that a worker can renew."""
+    query = """SELECT FROM holdkeeper.holds
+               WHERE state = 'held' AND expires_at < at AND ttl_seconds IS NOT NULL AND covered_by IS NULL LIMIT 1"""
+    return database.kind() == "ledger" and bool(database.rows(query))
