@@ -6,6 +6,7 @@ import pytest
 from support import Daemon, Proxy, holdkeeper, holdkeeper_json, sql, wait_until
 from support.daemons import status
 from support.holds import seed
+from support.roles import Site, administer
 from support.sweeping import add_trigger, drop_trigger
 
 from holdkeeper import Ledger
@@ -71,6 +72,18 @@ def test_status_follows_real_daemons_as_they_start_stop_and_are_killed(gateway_u
         killed.process.kill()
         wait_until(lambda: not status(gateway_url)["daemons"], interval=1)
     assert "Problem: No daemon is running" in holdkeeper(gateway_url, "expiry-status", expect=1).stdout
+
+
+def test_status_allows_for_a_daemon_that_runs_but_has_lost_its_rights(postgres):
+    with Site(postgres).grant() as site, Daemon(site.daemon) as daemon, Ledger(site.owner) as ledger:
+        daemon.wait_for("expiry_tick_complete")
+        administer(site.admin, "DROP OWNED BY {}", site.names["daemon"])
+        assert "--grant-daemon" in daemon.wait_for("expiry_tick_failed")["error"]
+        set_clock(ledger, datetime.now(UTC) + timedelta(minutes=3, seconds=30))
+        [problem] = status(site.owner)["problems"]
+    assert problem.startswith("No daemon is running, or none can report")
+    assert f"(pid {daemon.process.pid}) last reported 3m ago" in problem
+    assert "its log" in problem
 
 
 def test_failing_daemons_are_a_problem_only_if_none_is_ticking(url, ledger, database):

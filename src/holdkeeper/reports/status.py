@@ -40,7 +40,7 @@ def status(database: Database) -> Status:
         [_GONE_SECONDS],
     )
     found = Status(True, *backlog(database), daemons, covers(database) if has_ledger else [], lags(database))
-    _judge_daemons(found)
+    _judge_daemons(found, database)
     _judge_expiry(found, database)
     _judge_policies(found)
     _judge_audit(found)
@@ -50,7 +50,7 @@ def status(database: Database) -> Status:
     return found
 
 
-def _judge_daemons(found: Status) -> None:
+def _judge_daemons(found: Status, database: Database) -> None:
     troubles = []
     for daemon in found.daemons:
         name = f"The daemon on {daemon['host']} (pid {daemon['pid']})"
@@ -61,13 +61,28 @@ def _judge_daemons(found: Status) -> None:
         elif daemon["seconds_since_tick"] > daemon["tick_seconds"] + _LONGEST_STALL_SECONDS:
             troubles.append(f"{name} has not ticked for {format_duration(daemon['seconds_since_tick'])}; restart it.")
     if not found.daemons:
-        found.problems.append("No daemon is running, so no hold expires; start `holdkeeper run`.")
+        found.problems.append(_no_daemon_problem(database))
     elif len(troubles) == len(found.daemons):
         found.problems += [f"No daemon is ticking. {trouble}" for trouble in troubles]
     else:
         found.warnings += troubles
     if len(found.daemons) > 1:
         found.warnings.append(f"{len(found.daemons)} daemons are running. That is safe, but one is enough.")
+
+
+def _no_daemon_problem(database: Database) -> str:
+    # A daemon that stops in order deletes its row, so one that is left was killed, or cannot write.
+    last_report = "".join(
+        f" The one on {last['host']} (pid {last['pid']}) last reported {format_duration(last['seconds'])} ago."
+        for last in database.rows(
+            """SELECT host, pid, extract(epoch FROM holdkeeper.clock() - seen_at)::float8 AS seconds
+               FROM holdkeeper.daemon ORDER BY seen_at DESC LIMIT 1"""
+        )
+    )
+    return (
+        f"No daemon is running, or none can report to this database, so no hold expires.{last_report} "
+        "Start `holdkeeper run`; if it is running, its log has the cause, such as a role that lost its rights."
+    )
 
 
 def _judge_expiry(found: Status, database: Database) -> None:
