@@ -1,5 +1,6 @@
 """Policies in the daemon, and the cover that it records."""
 
+import json
 from collections import Counter
 
 import psutil
@@ -26,6 +27,9 @@ def after_250(hold):
 def look_up(hold):
     psycopg.connect(os.environ["JOBS_URL"]).close()
     return Release()
+
+def no_such_job(hold):
+    raise LookupError(f"no job {hold.reference} for hold {hold.id}")
 
 def hang(hold):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -132,6 +136,17 @@ def test_with_the_policys_database_down_holds_are_kept_and_the_log_and_status_sa
             assert daemon.metrics()["holdkeeper_policy_failures"] == 0
             assert holdkeeper_json(url, "status")["healthy"]
     assert money() == (0, 0)
+
+
+def test_a_pass_of_many_pages_logs_one_traceback_in_the_daemon_and_in_reconcile(url, ledger):
+    seed(url, 450, prefix="job:", tenant="acme", amount="0.01", lapsed=None, age=3600)
+    with run(url, "job:=host:no_such_job", env={"CYBEROS_AI_EXPIRY_TICK_SECONDS": "300"}) as daemon:
+        daemon.wait_for("policy_pass_complete")
+    assert daemon.events("policy_hold_failed")[-1]["holds"] == 450
+    assert "".join(daemon.lines).count("Traceback") == 1
+
+    logged = holdkeeper(url, "reconcile", "--policy", "host:no_such_job", "--older-than", 0, expect=1).stderr
+    assert (logged.count("Traceback"), json.loads(logged.splitlines()[-1])["holds"]) == (1, 450)
 
 
 def test_a_hanging_policy_delays_neither_expiry_nor_shutdown(url, ledger, tmp_path):

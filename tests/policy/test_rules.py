@@ -16,6 +16,7 @@ import pytest
 from support import Proxy, sql, wait_until
 
 from holdkeeper import AsyncLedger, Keep, Ledger, Release, Settle
+from holdkeeper.policy import failure_log
 from holdkeeper.testing import lapse, set_clock
 
 RELEASED, SETTLED, KEPT = ("released", None), ("settled", None), ("kept", None)
@@ -145,6 +146,42 @@ def test_a_policy_that_raises_exits_or_crashes_keeps_the_hold(reserve, verdicts,
     assert {record.name for record in caplog.records} == {"holdkeeper"}
     for cause in ("Traceback", "ZeroDivisionError", "exited with 0", "killed by signal 11"):
         assert cause in caplog.text
+
+
+def test_each_distinct_error_is_logged_once_with_a_count_though_it_names_its_hold(reserve, verdicts, caplog):
+    def decide(hold):
+        kind, _, name = hold.reference.partition(":")
+        if kind == "job":
+            return {}[name]
+        raise OSError(f"{'refused' if kind == 'chat' else 'no route'} for {hold.reference!r}, {hold.id}, {hold.id.hex}")
+
+    names = ["1", "22", "ann", "bo-bo's", "é\nx"]
+    reserve(*(f"{kind}:{name}" for kind in ("job", "chat", "mail") for name in names), amount=1)
+    verdicts(decide)
+    assert caplog.text.count("Traceback") == 3
+    assert [record.holds for record in caplog.records] == [5, 5, 5]
+    for cause in ("KeyError", "OSError: refused", "OSError: no route"):
+        assert sum(record.error.startswith(cause) for record in caplog.records) == 1
+
+
+def test_errors_that_all_differ_fill_only_so_much_of_the_log(reserve, verdicts, caplog):
+    def decide(hold):
+        raise OSError("x" * int(hold.reference))
+
+    reserve(*map(str, range(1, 61)), amount=1)
+    verdicts(decide)
+    assert sorted(record.holds for record in caplog.records) == [1] * 20 + [40]
+
+
+def test_a_long_pass_logs_its_errors_before_it_ends_and_each_traceback_once(reserve, verdicts, caplog, monkeypatch):
+    monkeypatch.setattr(failure_log, "_WRITE_EVERY_SECONDS", 0)
+    reserve("a", "b", "c")
+    verdicts(lambda hold: 1 / 0)
+    assert [(record.holds, "Traceback" in record.error) for record in caplog.records] == [
+        (1, True),
+        (2, False),
+        (3, False),
+    ]
 
 
 def test_a_policy_that_hangs_or_ignores_sigterm_is_killed_and_keeps_the_hold(reserve, verdicts, money):

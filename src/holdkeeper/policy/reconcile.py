@@ -1,7 +1,6 @@
 """One page of a policy's work: list open holds, ask about each with no transaction open, and apply the verdicts."""
 
 import json
-import logging
 import threading
 import time
 from collections import Counter
@@ -14,11 +13,10 @@ from holdkeeper.db.connection import Database
 from holdkeeper.db.results import hold_from_view
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.model import Outcome, OutcomeName, ReconcileReport
+from holdkeeper.policy.failure_log import FailureLog
 from holdkeeper.policy.reconcilers import Policy
 from holdkeeper.policy.runner import Answer, Runner
 from holdkeeper.policy.selection import Selection, cursor_after
-
-_log = logging.getLogger("holdkeeper")
 
 # How long a page waits, in all, for holds and budgets that others have locked.
 _LOCK_WAIT_SECONDS = 3
@@ -35,9 +33,54 @@ def reconcile_page(
     *,
     dry_run: bool,
     stop: threading.Event,
-    listener: Listener = lambda outcome, detail: None,
 ) -> ReconcileReport:
-    """`listener` hears of each outcome as it comes, with the amount settled or what went wrong."""
+    failures = FailureLog(policy.name if policy else None)
+    try:
+        return _reconcile_page(database, runner, policy, selection, dry_run, stop, failures.add)
+    finally:
+        failures.write()
+
+
+def reconcile_all(
+    database: Database,
+    runner: Runner,
+    policy: Policy,
+    selection: Selection,
+    *,
+    dry_run: bool,
+    stop: threading.Event,
+    listener: Listener,
+) -> None:
+    """Page after page, so that holds that are kept never hide later ones.
+
+    `listener` hears of each outcome as it comes, with the amount settled or what went wrong.
+    """
+    failures = FailureLog(policy.name)
+
+    def hear(outcome: Outcome, detail: str | None) -> None:
+        failures.add(outcome, detail)
+        listener(outcome, detail)
+
+    selection = selection.as_of_now(database)
+    try:
+        while not stop.is_set():
+            report = _reconcile_page(database, runner, policy, selection, dry_run, stop, hear)
+            if report.cursor is None:
+                return
+            selection = replace(selection, after=report.cursor)
+    finally:
+        failures.write()
+
+
+def _reconcile_page(
+    database: Database,
+    runner: Runner,
+    policy: Policy | None,
+    selection: Selection,
+    dry_run: bool,
+    stop: threading.Event,
+    listener: Listener,
+) -> ReconcileReport:
     rows = database.rows(*selection.query(), needs="ledger")
     if policy:
         runner.check(policy)
@@ -54,25 +97,6 @@ def reconcile_page(
 
     outcomes = [page.outcomes[hold.id] for hold in holds if hold.id in page.outcomes]
     return summarise(outcomes, cursor_after(holds[-1]) if len(rows) > len(holds) else None)
-
-
-def reconcile_all(
-    database: Database,
-    runner: Runner,
-    policy: Policy,
-    selection: Selection,
-    *,
-    dry_run: bool,
-    stop: threading.Event,
-    listener: Listener,
-) -> None:
-    """Page after page, so that holds that are kept never hide later ones."""
-    selection = selection.as_of_now(database)
-    while not stop.is_set():
-        report = reconcile_page(database, runner, policy, selection, dry_run=dry_run, stop=stop, listener=listener)
-        if report.cursor is None:
-            return
-        selection = replace(selection, after=report.cursor)
 
 
 def summarise(outcomes: list[Outcome], cursor: str | None) -> ReconcileReport:
@@ -163,11 +187,4 @@ class _Page:
 
     def _record(self, answer: Answer, name: OutcomeName, reason: str | None, detail: str | None = None) -> None:
         outcome = self.outcomes[answer.hold.id] = Outcome(answer.hold, name, reason)
-        if outcome.is_failure:
-            fields = {"hold_id": str(answer.hold.id), "policy": self._name, "reason": reason, "error": detail}
-            _log.warning(
-                "Hold %s stays open (%s, policy %s): %s",
-                *(answer.hold.id, reason, self._name, detail),
-                extra={"event": "policy_hold_failed", **fields},
-            )
         self._listener(outcome, detail)
