@@ -1,13 +1,18 @@
+import json
 import os
 import pty
 import re
 import subprocess
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 
-from support import Daemon, environment, holdkeeper, sql
+from support import Daemon, environment, holdkeeper, sql, wait_until
 from support.commands import BIN
-from support.holds import seed
+from support.daemons import get
+from support.holds import seed, states
 from support.sweeping import add_trigger
+
+from holdkeeper.local.folder import free_port
 
 REFUSAL = r"IF random() < 2 THEN RAISE 'no way to postgresql://app:hunter-two@db/jobs %', E'\x1b[2J\n'; END IF"
 
@@ -54,3 +59,48 @@ def test_logs_are_plain_text_on_a_terminal(url):
     assert "no way" in failure
     assert "\x1b" not in failure
     assert "hunter-two" not in failure
+
+
+@contextmanager
+def unread_daemon(url, stdout=subprocess.PIPE):
+    """Yields a daemon whose stdout nobody reads, and a function that gives its count of lost lines."""
+    address = f"127.0.0.1:{free_port()}"
+
+    def lost_lines():
+        with suppress(OSError):  # it is still starting
+            return float(re.search(r"^holdkeeper_log_lines_lost_total (.*)", get(address, "/metrics")[1], re.M)[1])
+
+    env = environment(url, {"HOLDKEEPER_METRICS_ADDR": address})
+    pipes = {"stdout": stdout, "stderr": subprocess.PIPE}
+    with subprocess.Popen([BIN / "holdkeeper", "run", "--tick-seconds", "300"], env=env, **pipes) as daemon:
+        try:
+            yield daemon, lost_lines
+        finally:
+            daemon.kill()
+
+
+def test_ticks_go_on_while_nobody_reads_the_log_and_each_lost_line_is_counted(url):
+    seed(url, 400, tenant="noisy", lapsed=20)
+    seed(url, 150)
+    add_trigger(url, "NEW.tenant_id = 'noisy'", "RAISE '%', repeat('x', 5000)")
+    with unread_daemon(url) as (daemon, lost_lines):
+        wait_until(lambda: states(url).count("expired") == 150, timeout=60)
+        assert lost_lines() > 0
+        entries = []
+        while not entries or entries[-1].get("holds_succeeded") != 50:
+            entries.append(json.loads(daemon.stdout.readline()))
+        lost = lost_lines()
+    notices = [entry for entry in entries if entry["event"] == "log_lines_lost"]
+    assert sum(notice["lines"] for notice in notices) == lost
+    assert len(entries) - len(notices) + lost == 1 + 400 + 400 + 2  # the start, two tries of each noisy hold, the ticks
+
+
+def test_ticks_go_on_and_lines_are_counted_when_the_logs_reader_has_gone(url):
+    seed(url, 501)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as stdout, unread_daemon(url, stdout) as (daemon, lost_lines):
+        wait_until(lambda: lost_lines() == 3)  # the start, and two ticks
+        daemon.terminate()
+        assert (daemon.wait(5), daemon.stderr.read()) == (0, b"")
+    assert set(states(url)) == {"expired"}

@@ -58,7 +58,8 @@ def test_backoff_doubles_to_30_s_alarms_from_the_tenth_failure_and_starts_over_a
 
     with Proxy(url) as proxy, Database(proxy.url, retry=False) as database:
         proxy.refuse()
-        state = State(Settings(5, metrics_address=False, relay_command=False), database, Metrics(), stop=Hurried())
+        settings = Settings(5, metrics_address=False, relay_command=False)
+        state = State(settings, database, Metrics(lost_log_lines=lambda: 0), stop=Hurried())
         contact = Contact(state)
         Sweeping(state, contact).run(before_first_tick=lambda: None)
         state.metrics.close()

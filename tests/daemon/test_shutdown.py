@@ -8,7 +8,6 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-import psutil
 import pytest
 from support import Daemon, Proxy, environment, frozen, holdkeeper, migrated, sql, wait_until
 from support.commands import BIN
@@ -111,10 +110,12 @@ def full_pipe():
 
 
 def test_exits_in_time_when_nobody_reads_its_log(url, full_pipe):
+    seed(url)
     with subprocess.Popen([BIN / "holdkeeper", "run"], env=environment(url), stdout=full_pipe) as daemon:
         try:
-            wait_until(lambda: psutil.Process(daemon.pid).num_threads() > 1, what="the daemon to start")
+            wait_until(lambda: states(url) == ["expired"])
             daemon.terminate()
             assert daemon.wait(5) == 0
         finally:
             daemon.kill()
+    assert not sql(url, "SELECT FROM holdkeeper.daemon")

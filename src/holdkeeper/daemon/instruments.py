@@ -67,6 +67,10 @@ class Instruments(Collector):
         self._meter.create_observable_gauge(name, [lambda options: [Observation(read())]], description=description)
         self._families.append(lambda: GaugeMetricFamily(name, description, read()))
 
+    def observed_counter(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self._meter.create_observable_counter(name, [lambda options: [Observation(read())]], description=description)
+        self._families.append(lambda: CounterMetricFamily(name, description, read()))
+
     def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Callable[..., None]:
         """Return `add(count, *label_values)`. A counter without labels shows 0 from the start."""
         pushed = self._meter.create_counter(name, description=description)

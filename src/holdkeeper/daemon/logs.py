@@ -27,9 +27,10 @@ def _as_text(logger: WrappedLogger, level: str, entry: EventDict) -> str:
     return printable(" ".join([start, *fields]))
 
 
-def send_logs_to(stream: TextIO) -> None:
+def send_logs_to(stream: TextIO, handler: logging.Handler | None = None) -> None:
+    """`handler` writes to `stream`, in place of the usual one, which waits for its reader."""
     render: Processor = _as_text if stream.isatty() else structlog.processors.JSONRenderer(default=json_default)
-    handler = logging.StreamHandler(stream)
+    handler = handler or logging.StreamHandler(stream)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[structlog.stdlib.ExtraAdder()],

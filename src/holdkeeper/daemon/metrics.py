@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from holdkeeper.audit.chain import Lags
 from holdkeeper.daemon.instruments import Instruments
@@ -16,7 +17,7 @@ _POLICY_RESULTS = (
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, lost_log_lines: Callable[[], int]) -> None:
         self.consecutive_failures = 0
         self.pending = 0
         self.oldest_pending_seconds = 0.0
@@ -38,6 +39,9 @@ class Metrics:
         )
         for outcome, reason in _POLICY_RESULTS:
             self._add_outcomes(0, outcome, reason)
+        self._instruments.observed_counter(
+            "holdkeeper_log_lines_lost_total", "Log lines that stdout did not take.", lost_log_lines
+        )
 
         # The one that ends in _total is a gauge too: it resets, and as a counter it would collide with its twin.
         for name in ("ai_expiry_consecutive_failures", "ai_expiry_consecutive_failures_total"):

@@ -15,6 +15,7 @@ from typing import TextIO
 from holdkeeper.audit import relay
 from holdkeeper.daemon import endpoints
 from holdkeeper.daemon.contact import Contact
+from holdkeeper.daemon.log_queue import LogQueue
 from holdkeeper.daemon.logs import log, send_logs_to
 from holdkeeper.daemon.metrics import Metrics
 from holdkeeper.daemon.policing import Policing
@@ -30,14 +31,17 @@ from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError
 _FINISH_SECONDS = 1
 _CANCEL_SECONDS = 0.6  # twice
 _FAREWELL_SECONDS = 1
+_LOG_SECONDS = 0.7
 _LAST_RESORT_SECONDS = 4
 
 
 class Daemon:
     def __init__(self, url: str | None, settings: Settings, logs: TextIO) -> None:
-        send_logs_to(logs)
+        self._log_queue = LogQueue(logs)
+        send_logs_to(logs, self._log_queue)
+        metrics = Metrics(lost_log_lines=lambda: self._log_queue.lost_lines)
         # Without retries, since every break in contact must be seen.
-        self._state = State(settings, Database(url, retry=False, most_queries=2), Metrics())
+        self._state = State(settings, Database(url, retry=False, most_queries=2), metrics)
         self._contact = Contact(self._state)
         self._sweeping = Sweeping(self._state, self._contact)
         self._policies = [Policing(self._state, url, *policy) for policy in settings.policies.items()]
@@ -51,7 +55,7 @@ class Daemon:
         while not received() and not any(loop.done() for loop in self._loops):
             time.sleep(0.05)
 
-        last_resort = threading.Timer(_LAST_RESORT_SECONDS, os._exit, [0])  # for a blocked stdout, say
+        last_resort = threading.Timer(_LAST_RESORT_SECONDS, os._exit, [0])  # in case a step overruns
         last_resort.start()
         try:
             ended_early = [loop for loop in self._loops if loop.done()]
@@ -60,6 +64,7 @@ class Daemon:
                 loop.result()
             log.info("process_shutdown", signal=getattr(received(), "name", None))
         finally:
+            self._log_queue.wait_until_written(_LOG_SECONDS)
             last_resort.cancel()
 
     def _start(self, name: str, loop: Callable[[], None]) -> None:
