@@ -13,7 +13,7 @@ from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.metrics import Metrics
 from holdkeeper.daemon.settings import Settings
 from holdkeeper.daemon.state import State
-from holdkeeper.daemon.sweeping import Sweeping
+from holdkeeper.daemon.tick_loop import TickLoop
 from holdkeeper.db.connection import Database
 
 FAILURES = ("ai_expiry_consecutive_failures", "ai_expiry_consecutive_failures_total")
@@ -61,7 +61,7 @@ def test_backoff_doubles_to_30_s_alarms_from_the_tenth_failure_and_starts_over_a
         settings = Settings(5, metrics_address=False, relay_command=False)
         state = State(settings, database, Metrics(lost_log_lines=lambda: 0), stop=Hurried())
         contact = Contact(state)
-        Sweeping(state, contact).run(before_first_tick=lambda: None)
+        TickLoop(state, contact).run(before_first_tick=lambda: None)
         state.metrics.close()
 
     assert pauses == [1, 2, 4, 8, 16, 30, 30, 30, 30, 30, 30, 30, 1, 2]

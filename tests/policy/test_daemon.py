@@ -169,7 +169,7 @@ def test_a_policy_whose_import_hangs_does_not_stop_expiry(url, write):
     seed(url, prefix="job:")
     seed(url, prefix="chat:")
     impatient = (
-        "from holdkeeper import cli; from holdkeeper.daemon import policing as p; p._CHECK_SECONDS = 1; cli.main()"
+        "from holdkeeper import cli; from holdkeeper.daemon import policy_loop as p; p._CHECK_SECONDS = 1; cli.main()"
     )
     with run(url, "job:=stuck:decide", command=("python", "-c", impatient, "run")) as daemon:
         daemon.wait_for("expiry_tick_complete", timeout=45)

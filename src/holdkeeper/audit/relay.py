@@ -60,7 +60,7 @@ class Relay:
                 os.killpg(writer.pid, signal.SIGKILL)
 
     def _lease(self) -> int | None:
-        # Told only once: after a restore or a failover, the same seq may name a record that was never delivered.
+        # Sent only once: after a restore or a failover, the same seq may name a record that was never delivered.
         delivered, self._delivered = self._delivered, 0
         [row] = self._database.rows(
             "SELECT holdkeeper.lease_relay(%s, %s::float8, %s::bigint, %s::text) AS position",
@@ -75,12 +75,12 @@ class Relay:
         for _ in range(_BUSY_TRIES):
             if stop.is_set() or (position := self._lease()) is None or position >= record["seq"]:
                 return False
-            code, complaint = self._run_writer(payload_line(record))
+            code, message = self._run_writer(payload_line(record))
             if code != _BUSY_EXIT:
                 break
             stop.wait(0.05)
         if code != 0:
-            raise WriterFailed(f"The writer exited with {code} at seq {record['seq']}: {complaint}")
+            raise WriterFailed(f"The writer exited with {code} at seq {record['seq']}: {message}")
         self._delivered, self._error = record["seq"], None
         return True
 
@@ -103,8 +103,8 @@ class Relay:
                     self.kill_writer()
                     raise WriterFailed(f"The writer took over {_WRITER_SECONDS} s, and was killed") from None
             stderr.seek(max(stderr.tell() - 500, 0))
-            complaint = stderr.read().decode(errors="replace").replace("\0", "")
-        return writer.returncode, without_passwords(" ".join(complaint.split()))
+            message = stderr.read().decode(errors="replace").replace("\0", "")
+        return writer.returncode, without_passwords(" ".join(message.split()))
 
 
 def retire(database: Database) -> bool:

@@ -1,4 +1,4 @@
-"""Touch the database about once a second, and seal what others have written.
+"""Write to the database (a "touch") about once a second, and seal what others have written.
 
 An outage lapses the leases of workers that are alive. Unbroken contact is the evidence that they could have renewed.
 """
@@ -37,7 +37,7 @@ class Contact:
                 self.mark_broken()
                 raise
             now = time.monotonic()
-            # Either clock can show a gap: this one a frozen server, that one a suspended machine or a jump in time.
+            # Our clock shows a frozen server. The database's shows that this machine was suspended, or a time jump.
             if not self._last or max(now - self._last[0], (at - self._last[1]).total_seconds()) > _LONGEST_GAP_SECONDS:
                 self._unbroken_since = now
             self._last = now, at
@@ -55,9 +55,9 @@ class Contact:
             self.is_up.clear()
 
     def keep(self) -> None:
-        """While contact is lost this rests, and the ticks' backoff alone decides when to try again."""
+        """While contact is lost this does nothing, and the ticks' backoff alone decides when to try again."""
         state = self._state
-        last_complaint = None
+        last_error = None
         while not state.stop.is_set():
             if not self.is_up.wait(0.1):
                 continue
@@ -66,11 +66,11 @@ class Contact:
                 self.touch()
                 state.metrics.lags = lags(state.database)
                 seal(state.database, between_batches=self.touch)
-                last_complaint = None
+                last_error = None
             except Exception as error:
-                if str(error) != last_complaint and not state.stop.is_set():
+                if str(error) != last_error and not state.stop.is_set():
                     log.warning("audit_seal_failed" if self.is_up.is_set() else "database_lost", **error_fields(error))
-                last_complaint = str(error)
+                last_error = str(error)
             state.stop.wait(started + 1 - time.monotonic())
 
     def _report(self) -> datetime:

@@ -48,13 +48,13 @@ def serve(setting: tuple[str, int] | bool, problem: Callable[[], str | None]) ->
     try:
         server = Server((host, port), Handler)
     except OSError as error:
-        complaint = (
+        message = (
             f"Cannot serve metrics on {host}:{port} ({error.strerror}); "
             "set HOLDKEEPER_METRICS_ADDR to a free address, or to off."
         )
         if setting is not True:
-            raise InvalidInput(complaint) from None
-        log.warning("metrics_unavailable", error=complaint)
+            raise InvalidInput(message) from None
+        log.warning("metrics_unavailable", error=message)
         return None
     start_thread("metrics", server.serve_forever)
     return f"{host}:{server.server_address[1]}"

@@ -43,7 +43,7 @@ class Metrics:
             "holdkeeper_log_lines_lost_total", "Log lines that stdout did not take.", lost_log_lines
         )
 
-        # The one that ends in _total is a gauge too: it resets, and as a counter it would collide with its twin.
+        # The one that ends in _total is a gauge too: it resets, and a counter would clash with the other's name.
         for name in ("ai_expiry_consecutive_failures", "ai_expiry_consecutive_failures_total"):
             gauge(name, "Ticks that have failed in a row.", lambda: self.consecutive_failures)
         gauge("cleanup_holds_pending_gauge", "Lapsed holds that are still to expire.", lambda: self.pending)

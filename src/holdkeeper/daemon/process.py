@@ -18,10 +18,10 @@ from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.log_queue import LogQueue
 from holdkeeper.daemon.logs import log, send_logs_to
 from holdkeeper.daemon.metrics import Metrics
-from holdkeeper.daemon.policing import Policing
+from holdkeeper.daemon.policy_loop import PolicyLoop
 from holdkeeper.daemon.settings import Settings
 from holdkeeper.daemon.state import State, backoff_seconds, error_fields
-from holdkeeper.daemon.sweeping import Sweeping
+from holdkeeper.daemon.tick_loop import TickLoop
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
 from holdkeeper.db.threads import in_background, start_thread
@@ -29,8 +29,8 @@ from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError
 
 # The steps of a shutdown, which together stay under 5 s.
 _FINISH_SECONDS = 1
-_CANCEL_SECONDS = 0.6  # twice
-_FAREWELL_SECONDS = 1
+_CANCEL_SECONDS = 0.6  # for each of two tries
+_SIGN_OFF_SECONDS = 1
 _LOG_SECONDS = 0.7
 _LAST_RESORT_SECONDS = 4
 
@@ -43,8 +43,8 @@ class Daemon:
         # Without retries, since every break in contact must be seen.
         self._state = State(settings, Database(url, retry=False, most_queries=2), metrics)
         self._contact = Contact(self._state)
-        self._sweeping = Sweeping(self._state, self._contact)
-        self._policies = [Policing(self._state, url, *policy) for policy in settings.policies.items()]
+        self._tick_loop = TickLoop(self._state, self._contact)
+        self._policies = [PolicyLoop(self._state, url, *policy) for policy in settings.policies.items()]
         self._relay: relay.Relay | None = None
         self._loops: list[Future[None]] = []
 
@@ -72,7 +72,7 @@ class Daemon:
 
     def _sweep(self) -> None:
         settings = self._state.settings
-        metrics_address = endpoints.serve(settings.metrics_address, self._sweeping.problem)
+        metrics_address = endpoints.serve(settings.metrics_address, self._tick_loop.problem)
         log.info(
             "process_start",
             pid=os.getpid(),
@@ -82,7 +82,7 @@ class Daemon:
         )
         for policy in self._policies:
             policy.check()
-        self._sweeping.run(before_first_tick=self._start_other_loops)
+        self._tick_loop.run(before_first_tick=self._start_other_loops)
 
     def _start_other_loops(self) -> None:
         state = self._state
@@ -117,7 +117,7 @@ class Daemon:
                 failures += 1
                 if not stop.is_set():
                     log.error("audit_relay_failed", **error_fields(error), consecutive_failures=failures)
-                stop.wait(min(backoff_seconds(failures), 8))  # within the lease, so that relayers do not alternate
+                stop.wait(min(backoff_seconds(failures), 8))  # under the relay's lease, so this daemon keeps it
 
     def _retire_relay(self) -> None:
         """The daemon that this one replaces may still be running, or have been killed with the right to relay."""
@@ -140,8 +140,8 @@ class Daemon:
             if wait(self._loops, 0).not_done:
                 start_thread("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))
                 wait(self._loops, _CANCEL_SECONDS)
-        wait([in_background("sign-off", self._sign_off), in_background("push", state.metrics.close)], _FAREWELL_SECONDS)
+        wait([in_background("sign-off", self._sign_off), in_background("push", state.metrics.close)], _SIGN_OFF_SECONDS)
 
     def _sign_off(self) -> None:
         with self._state.database as database:
-            database.rows("SELECT holdkeeper.forget_daemon(%s)", [self._state.id], timeout=_FAREWELL_SECONDS)
+            database.rows("SELECT holdkeeper.forget_daemon(%s)", [self._state.id], timeout=_SIGN_OFF_SECONDS)

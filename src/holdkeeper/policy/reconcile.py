@@ -53,18 +53,18 @@ def reconcile_all(
 ) -> None:
     """Page after page, so that holds that are kept never hide later ones.
 
-    `listener` hears of each outcome as it comes, with the amount settled or what went wrong.
+    `listener` is called with each outcome as it comes, with the amount settled or what went wrong.
     """
     failures = FailureLog(policy.name)
 
-    def hear(outcome: Outcome, detail: str | None) -> None:
+    def on_outcome(outcome: Outcome, detail: str | None) -> None:
         failures.add(outcome, detail)
         listener(outcome, detail)
 
     selection = selection.as_of_now(database)
     try:
         while not stop.is_set():
-            report = _reconcile_page(database, runner, policy, selection, dry_run, stop, hear)
+            report = _reconcile_page(database, runner, policy, selection, dry_run, stop, on_outcome)
             if report.cursor is None:
                 return
             selection = replace(selection, after=report.cursor)
@@ -90,7 +90,7 @@ def _reconcile_page(
     locked: list[Answer] = []
     groups = runner.ask(policy, holds, stop) if policy else [[Answer(hold, "no_reconciler", None) for hold in holds]]
     for answers in groups:
-        if stop.is_set():  # these may only say that their workers were killed
+        if stop.is_set():  # stopping kills the workers, which is no failure of the policy
             break
         locked += page.apply(page.keep_all_but_verdicts(answers))
     page.apply_when_unlocked(locked)
@@ -138,7 +138,7 @@ class _Page:
         try:
             results = self._send(verdicts, wait_for)
         except HoldkeeperError as error:
-            if len(verdicts) > 1 and not self._outage:  # one bad hold must cost only itself
+            if len(verdicts) > 1 and not self._outage:  # so that one bad hold does not fail the others
                 return [locked for verdict in verdicts for locked in self.apply([verdict], wait_for)]
             for verdict in verdicts:
                 self._record(verdict, "failed", "database_error", str(error))
@@ -165,12 +165,12 @@ class _Page:
             budget = self._locked_budgets[locked[0].hold.id]
             if budget is None:  # it is the hold that is locked
                 time.sleep(0.02)
-            locked = self.apply(locked[1:] + locked[:1], budget)  # each gets its turn to be waited for
+            locked = self.apply(locked[1:] + locked[:1], budget)  # rotated, to wait for each budget in turn
         for verdict in locked:
             self._record(verdict, "failed", "locked", "Another transaction kept the hold or its budget locked.")
 
     def _send(self, verdicts: list[Answer], wait_for: str | None) -> list[dict[str, Any]]:
-        if self._outage:  # it has had its time once
+        if self._outage:  # one timeout is enough for a page
             raise self._outage
         calls = [
             {"op": v.word, "hold_id": v.hold.id.hex, "amount": v.detail, "seen_version": self._versions[v.hold.id]}

@@ -37,7 +37,7 @@ class Selection:
         return f"{matching} ORDER BY held_at, hold_id LIMIT %s", [*params, self.limit + 1]
 
     def as_of_now(self, database: Database) -> Self:
-        """Leave out the holds that come of age later, or a slow policy's pass might never end."""
+        """Leave out the holds that pass `older_than` later, or a slow policy's pass might never end."""
         if isinstance(self.older_than, datetime):
             return self
         [row] = database.rows("SELECT holdkeeper.clock() AT TIME ZONE 'UTC' AS now", needs="ledger")

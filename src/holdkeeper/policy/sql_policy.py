@@ -27,7 +27,7 @@ _PERCENT_SIGNS = re.compile(
 
 def _for_driver(found: re.Match[str]) -> str:
     """Let the file be plain SQL, with `LIKE 'job:%'` as it is anywhere else."""
-    # It would match no job, and a policy may well release the holds that have none.
+    # A quoted parameter would match no job, and many policies release a hold that has no job.
     if mistake := re.search(r"%\((reference|tenant|hold_id)\)s", found["quoted"] or ""):
         raise InvalidInput(f"{mistake[0]} is inside quotes, where it would not be bound")
     return found["parameter"] or re.sub("%%?", "%%", found[0])
@@ -82,5 +82,5 @@ class SqlPolicy:
                 return cursor.fetchmany(most_rows) if most_rows else []
             except psycopg.OperationalError:
                 raise
-            except psycopg.Error as error:  # the query's own fault; above all, a write is no sign of a failover
+            except psycopg.Error as error:  # the query's fault, even "read-only", which elsewhere means a failover
                 raise InvalidInput(error.diag.message_primary or str(error)) from None

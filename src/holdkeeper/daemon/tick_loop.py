@@ -14,7 +14,7 @@ from holdkeeper.values import without_passwords
 _ALARMING_FAILURES = 10
 
 
-class Sweeping:
+class TickLoop:
     def __init__(self, state: State, contact: Contact) -> None:
         self._state = state
         self._contact = contact
@@ -32,12 +32,12 @@ class Sweeping:
                 tick = run_tick(state.database, renewable_before)
             except Exception as error:
                 if isinstance(error, InvalidInput) and not is_prepared:
-                    raise  # a wrong setting, which no wait can heal
+                    raise  # a wrong setting, so trying again cannot help
                 if not state.stop.is_set():
                     state.stop.wait(self._after_failure(error, time.monotonic() - started))
             else:
                 pause = self._after_success(tick, time.monotonic() - started)
-                self._rest(pause, until_grace_ends=renewable_before == "-infinity" and self._has_spared_leases())
+                self._sleep(pause, until_grace_ends=renewable_before == "-infinity" and self._has_spared_leases())
 
     def problem(self) -> str | None:
         state = self._state
@@ -95,8 +95,8 @@ class Sweeping:
         except HoldkeeperError:  # the next tick will say why
             return True
 
-    def _rest(self, seconds: float, *, until_grace_ends: bool) -> None:
-        """Lost contact ends the rest early, so that an outage shows at once and reconnecting starts at 1 s."""
+    def _sleep(self, seconds: float, *, until_grace_ends: bool) -> None:
+        """Lost contact ends the sleep early, so that an outage shows at once and reconnecting starts at 1 s."""
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             if self._state.stop.wait(min(left, 0.25)) or not self._contact.is_up.is_set():

@@ -21,7 +21,7 @@ _CHECK_SECONDS = 15
 _NOTE_EVERY_SECONDS = 5
 
 
-class Policing:
+class PolicyLoop:
     def __init__(self, state: State, url: str | None, prefix: str, reconciler: str) -> None:
         self._state = state
         self._prefix = prefix
@@ -57,7 +57,13 @@ class Policing:
             self._counts, self._error = Counter(), None
             try:
                 reconcile_all(
-                    self._database, self._runner, self._policy, selection, dry_run=False, stop=stop, listener=self._hear
+                    self._database,
+                    self._runner,
+                    self._policy,
+                    selection,
+                    dry_run=False,
+                    stop=stop,
+                    listener=self._on_outcome,
                 )
             except Exception as error:
                 if not stop.is_set():
@@ -79,7 +85,7 @@ class Policing:
                 self._note(ends_clean_pass=self._error is None)
                 stop.wait(self._state.settings.tick_seconds)
 
-    def _hear(self, outcome: Outcome, detail: str | None) -> None:
+    def _on_outcome(self, outcome: Outcome, detail: str | None) -> None:
         self._counts[outcome.outcome] += 1
         self._state.metrics.count_outcome(outcome)
         if outcome.is_failure:
