@@ -26,7 +26,7 @@ def _clock(reading):
         CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql AS $$ SELECT {reading} $$"""
 
 
-_HOLD_UPDATE = "UPDATE ON cost_ledger_hold"
+_HOLD_UPDATE = "UPDATE ON holdkeeper.hold"
 _SETTLES = "OLD.settled_at IS NULL AND NEW.settled_at IS NOT NULL"
 _RELEASES = "OLD.state = 'held' AND NEW.state = 'refunded'"
 _CHARGE_ESTIMATE = """

@@ -51,7 +51,7 @@ def test_a_burst_of_tasks_shares_commits_and_never_passes_the_cap(url):
 
 
 def test_a_bad_call_fails_only_its_own_caller(connect, proxy, url):
-    sql(url, "ALTER TABLE cost_ledger_hold ADD CHECK (estimated_usd <> 13)")
+    sql(url, "ALTER TABLE holdkeeper.hold ADD CHECK (estimated_usd <> 13)")
     ledger = connect(proxy.url, timeout=60)
     bad = [
         (HoldkeeperError, "acme", 13, 60),  # Fails the whole statement.

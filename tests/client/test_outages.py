@@ -177,7 +177,7 @@ def test_a_read_leaves_a_connection_that_has_gone_silent(connect, url):
 
 def test_calls_that_gave_up_on_a_locked_table_leave_no_backend_waiting(connect, url):
     with psycopg.connect(url) as maintenance:
-        maintenance.execute("LOCK TABLE cost_ledger_hold")
+        maintenance.execute("LOCK TABLE holdkeeper.hold")
         with pytest.raises(Unavailable):
             connect(timeout=2).reserve("acme", 1, ttl=60)
         wait_until(lambda: not waiters(url))
@@ -200,7 +200,7 @@ def test_a_call_that_gave_up_on_a_lock_says_so(connect, url):
 def test_errors_that_are_no_outage_are_not_retried(connect, url, empty_url):
     with pytest.raises(SchemaError, match="holdkeeper migrate"):
         connect(empty_url).reserve("acme", 1, ttl=60)
-    sql(url, "CREATE SEQUENCE attempts; ALTER TABLE cost_ledger_hold ADD CHECK (nextval('attempts') < 0)")
+    sql(url, "CREATE SEQUENCE attempts; ALTER TABLE holdkeeper.hold ADD CHECK (nextval('attempts') < 0)")
     with pytest.raises(HoldkeeperError) as raised:
         connect().reserve("acme", 1, ttl=60)
     assert type(raised.value) is HoldkeeperError

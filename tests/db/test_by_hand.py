@@ -52,7 +52,7 @@ def test_copy_counts_each_hold_and_a_rollback_counts_none(url, ledger):
     with psycopg.connect(url) as connection:
         connection.execute(f"{INSERT} VALUES ('acme', 5, now())")
         connection.rollback()
-        with connection.cursor().copy("COPY cost_ledger_hold (tenant_id, estimated_usd, state) FROM STDIN") as copy:
+        with connection.cursor().copy("COPY holdkeeper.hold (tenant_id, estimated_usd, state) FROM STDIN") as copy:
             copy.write("acme\t1\theld\nacme\t0.0000000000005\theld\nacme\t3\trefunded\n")
     assert ledger.balance("acme").held == Decimal("1.000000000001")
     assert len(chain(url, "ai.hold_reserved", seal=True)) == 2

@@ -60,9 +60,10 @@ def waiting_migrations(url):
     return len(sql(url, query))
 
 
-def test_a_fresh_database_gets_two_tables_of_its_own_and_no_extension(empty_url):
-    assert holdkeeper_json(empty_url, "migrate") == {"kind": "ledger", "version": schema.VERSION, "changed": True}
-    assert tables_outside_holdkeeper(empty_url) == [("public", "cost_ledger"), ("public", "cost_ledger_hold")]
+def test_a_fresh_database_gets_no_table_outside_holdkeepers_schema_and_no_extension(empty_url):
+    report = holdkeeper_json(empty_url, "migrate")
+    assert report == {"kind": "ledger", "version": schema.VERSION, "changed": True, "previous_version": 0}
+    assert tables_outside_holdkeeper(empty_url) == []
     assert sql(empty_url, "SELECT extname FROM pg_extension") == [("plpgsql",)]
     assert_sweeps(empty_url)
 
@@ -105,7 +106,7 @@ def test_tables_in_a_schema_other_than_public(empty_url, kind, name):
     ids = seed(empty_url, 2)
     set_default(empty_url, "search_path = public")
     with Database(empty_url) as database:
-        assert migrate(database) == MigrationReport(kind, schema.VERSION, changed=False)
+        assert migrate(database) == MigrationReport(kind, schema.VERSION, False, schema.VERSION)
     assert list(tick(empty_url).expired_hold_ids) == ids
 
 

@@ -71,7 +71,7 @@ def test_an_old_snapshot_slows_calls_until_a_vacuum_and_breaks_nothing(ledger, u
     snapshot.rollback()
 
     def is_back_to_usual():
-        sql(url, "VACUUM holdkeeper.budget, cost_ledger")
+        sql(url, "VACUUM holdkeeper.budget, holdkeeper.daily_total")
         # The margin is for indexes that have grown a level.
         return read_by_a_reserve_and_a_settle(connection, BUFFERS_READ) < 1.5 * usual
 

@@ -181,7 +181,7 @@ def test_the_daemon_makes_no_ledger_call_and_the_application_no_tick(site):
 
 
 def test_every_routine_that_the_file_names_exists(url):
-    text = (ROOT / "src/holdkeeper/db/sql/privileges.sql").read_text()
+    text = (ROOT / "src/holdkeeper/sql/privileges.sql").read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"'\{([^}]*)\}'", text))))
     assert FOR_APPS | FOR_DAEMONS <= named <= {name for name, *_ in sql(url, ROUTINES)}
 

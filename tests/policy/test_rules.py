@@ -268,7 +268,7 @@ def test_a_dry_run_asks_the_real_policy_and_writes_nothing(reserve, verdicts, ev
 
 def test_a_hold_that_the_database_refuses_costs_only_itself(url, reserve, verdicts, money, caplog):
     reserve("a", "bad", "c", "d", "e", "f")
-    sql(url, "ALTER TABLE cost_ledger_hold ADD CONSTRAINT stubborn CHECK (idempotency_key <> 'bad' OR state = 'held')")
+    sql(url, "ALTER TABLE holdkeeper.hold ADD CONSTRAINT stubborn CHECK (idempotency_key <> 'bad' OR state = 'held')")
     assert verdicts(lambda hold: Release()) == dict.fromkeys("acdef", RELEASED) | {"bad": ("failed", "database_error")}
     assert money() == (0, 10)
     assert "stubborn" in caplog.text

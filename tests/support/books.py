@@ -98,7 +98,8 @@ def expire(ledger, hold):
 def apply(connection, calls):
     """Send one batch, and return its results."""
     cursor = connection.cursor(row_factory=dict_row)
-    return cursor.execute("SELECT * FROM holdkeeper.apply(%s::json, 0)", [json.dumps(calls, default=str)]).fetchall()
+    batch = json.dumps(calls, default=str)
+    return cursor.execute("SELECT * FROM holdkeeper.apply(%s::json, 0, NULL, NULL)", [batch]).fetchall()
 
 
 def audit_kinds(url, tenant="acme"):

@@ -19,6 +19,11 @@ def is_gateway(url):
     return sql(url, "SELECT kind FROM holdkeeper.installation") == [("gateway",)]
 
 
+def hold_table(url):
+    """For what a view cannot do."""
+    return "cost_ledger_hold" if is_gateway(url) else "holdkeeper.hold"
+
+
 def seed(url, count=1, *, lapsed=10, age=0, tenant="org:acme", amount="0.0085", state="held", ids=(), prefix=None):
     """Insert holds that no worker can renew, and return their ids, sorted.
 

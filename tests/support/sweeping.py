@@ -11,7 +11,7 @@ from holdkeeper import Ledger
 from holdkeeper.audit.chain import current_head, read_chain
 from holdkeeper.db.connection import Database
 from support.databases import sql
-from support.holds import in_state, is_gateway
+from support.holds import hold_table, in_state, is_gateway
 from support.waiting import wait_until
 
 STAGES = ["ai.hold_expired_started", "ai.hold_expired", "ai.hold_expired_completed"]
@@ -69,7 +69,8 @@ def open_transaction(url, query, *params):
         yield connection
 
 
-def add_trigger(url, when, body, on="BEFORE UPDATE ON cost_ledger_hold", kind="TRIGGER"):
+def add_trigger(url, when, body, on="BEFORE UPDATE ON {holds}", kind="TRIGGER"):
+    on = on.format(holds=hold_table(url))
     sql(
         url,
         f"""CREATE FUNCTION public.fault() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$;

@@ -2,7 +2,7 @@
 
 import pytest
 from support import sql, wait_until
-from support.holds import is_gateway, seed
+from support.holds import hold_table, is_gateway, seed
 from support.sweeping import counts, tick
 
 from holdkeeper.db.connection import Database
@@ -19,8 +19,9 @@ def rows_read(url):
     return dict(
         sql(
             url,
-            """SELECT relname, seq_tup_read + (SELECT coalesce(sum(idx_tup_read), 0) FROM pg_stat_user_indexes
-                                               WHERE relid = tables.relid) FROM pg_stat_user_tables tables""",
+            """SELECT replace(relname, 'cost_ledger_hold', 'hold'), seq_tup_read + (
+                   SELECT coalesce(sum(idx_tup_read), 0) FROM pg_stat_user_indexes WHERE relid = tables.relid)
+               FROM pg_stat_user_tables tables""",
         )
     )
 
@@ -47,13 +48,13 @@ def measure(url):
     with Database(url, timeout=60) as database:
         assert counts(run_tick(database).report) == (LAPSED, LAPSED, 0)
         assert backlog(database) == (0, None)
-    wait_until(lambda: rows_read(url)["cost_ledger_hold"] >= before["cost_ledger_hold"] + LAPSED)
+    wait_until(lambda: rows_read(url)["hold"] >= before["hold"] + LAPSED)
     return {table: read - before[table] for table, read in rows_read(url).items()}
 
 
 @pytest.mark.timeout(400)
 def test_a_tick_reads_about_as_many_rows_as_it_expires_beside_200000_closed_holds(any_url):
-    sql(any_url, "ALTER TABLE cost_ledger_hold SET (autovacuum_enabled = false); ANALYZE")
+    sql(any_url, f"ALTER TABLE {hold_table(any_url)} SET (autovacuum_enabled = false); ANALYZE")
     pile_up(any_url, CLOSED, "reconciled", "now() - n * interval '1 s'")
     sql(
         any_url,
@@ -62,7 +63,7 @@ def test_a_tick_reads_about_as_many_rows_as_it_expires_beside_200000_closed_hold
     )
     found = {"statistics of an empty table": measure(any_url)}
 
-    sql(any_url, "VACUUM ANALYZE cost_ledger_hold")
+    sql(any_url, f"VACUUM ANALYZE {hold_table(any_url)}")
     pile_up(any_url, LIVE, "held", "now() + interval '1 day' + n * interval '1 s'")
     found["statistics that know no open hold"] = measure(any_url)
 
@@ -74,12 +75,12 @@ def test_a_tick_reads_about_as_many_rows_as_it_expires_beside_200000_closed_hold
 
 
 def test_a_tick_does_not_read_the_backlog_beyond_its_500(any_url):
-    sql(any_url, "ALTER TABLE cost_ledger_hold SET (autovacuum_enabled = false)")
+    sql(any_url, f"ALTER TABLE {hold_table(any_url)} SET (autovacuum_enabled = false)")
     pile_up(any_url, 1000, "reconciled", "now()")
-    sql(any_url, "VACUUM ANALYZE cost_ledger_hold")
+    sql(any_url, f"VACUUM ANALYZE {hold_table(any_url)}")
     seed(any_url, lapsed=-600)  # gives the tenant its budget
     pile_up(any_url, 20_000, "held", "now() - n * interval '1 s'")
-    before = rows_read(any_url)["cost_ledger_hold"]
+    before = rows_read(any_url)["hold"]
     assert counts(tick(any_url)) == (500, 500, 0)
-    wait_until(lambda: rows_read(any_url)["cost_ledger_hold"] >= before + 500)
-    assert rows_read(any_url)["cost_ledger_hold"] - before <= 8 * 500
+    wait_until(lambda: rows_read(any_url)["hold"] >= before + 500)
+    assert rows_read(any_url)["hold"] - before <= 8 * 500

@@ -151,7 +151,7 @@ def test_a_failing_hold_is_retried_next_tick_then_after_30_s_doubling_to_5_minut
     [
         ("ASSERT false", {}),
         ("RETURN NULL", {}),
-        ("RAISE 'late'", {"kind": "CONSTRAINT TRIGGER", "on": "AFTER UPDATE ON cost_ledger_hold INITIALLY DEFERRED"}),
+        ("RAISE 'late'", {"kind": "CONSTRAINT TRIGGER", "on": "AFTER UPDATE ON {holds} INITIALLY DEFERRED"}),
     ],
     ids=["assertion", "dropped update", "deferred"],
 )

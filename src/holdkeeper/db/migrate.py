@@ -1,35 +1,32 @@
-"""Install or upgrade the schema, in one transaction.
+"""Install, upgrade or repair the schema, in one transaction.
 
-Numbered migrations change tables. The other SQL files always show today's logic, and are run again when they change.
+Numbered migrations change tables. The other SQL files always show today's logic. They are run again whenever they
+have changed, or the schema has lost a part.
 """
 
 import hashlib
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.resources import files
 
-from psycopg import sql
+from psycopg import errors
 
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
+from holdkeeper.db.repair import data_gone, present_parts, rehearse, repair_tables
+from holdkeeper.db.scripts import Scripts
 from holdkeeper.db.session import Connection
-from holdkeeper.errors import InvalidInput, SchemaError
+from holdkeeper.db.survey import Installation, check_gateway_columns, survey
+from holdkeeper.errors import InvalidInput, SchemaError, Unavailable
 from holdkeeper.values import to_text
 
-_SQL = files("holdkeeper.db") / "sql"
 _LOCK_KEY = int.from_bytes(b"holdkeep")
-_MOST_SECONDS = 3600
-
-# What the sweeper uses of a gateway's table, with the type where it matters.
-_GATEWAY_COLUMNS = {
-    "id": "uuid",
-    "tenant_id": None,
-    "estimated_usd": "numeric",
-    "state": None,
-    "expires_at": "timestamp with time zone",
-    "refunded_at": None,
-    "refund_reason": None,
-}
+_MOST_SECONDS = 24 * 3600
+# Live traffic queues behind a migration that waits for a table, so it waits briefly, and tries several times.
+_LOCK_WAIT = "500ms"
+_ATTEMPTS = 6
+_PAUSE_SECONDS = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,131 +34,109 @@ class MigrationReport:
     kind: schema.Kind
     version: int
     changed: bool
+    previous_version: int  # 0 if nothing was installed
 
 
 def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: Sequence[str] = ()) -> MigrationReport:
-    app_roles, daemon_roles = _role_names(grant_app), _role_names(grant_daemon)
+    roles = {"app": _role_names(grant_app), "daemon": _role_names(grant_daemon)}
     # An outage shows within the usual time; the migration itself may take long.
     database.rows("SELECT 1", needs="nothing")
-    with database.connection(_MOST_SECONDS, "nothing") as connection, connection.transaction():
+    with database.connection(_MOST_SECONDS, "nothing") as connection:
+        for _ in range(_ATTEMPTS):
+            try:
+                with _transaction(connection) as found:
+                    _prepare_upgrade(connection, found)
+                with _transaction(connection) as found:
+                    return _migrate(connection, found, roles)
+            except (errors.LockNotAvailable, errors.DeadlockDetected):
+                time.sleep(_PAUSE_SECONDS)
+    raise Unavailable("An open transaction is using the ledger, so nothing was migrated; end it, then migrate again.")
+
+
+@contextmanager
+def _transaction(connection: Connection) -> Iterator[Installation]:
+    """One migration at a time, acting as the schema's owner."""
+    with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         # A migration whose client has vanished must not keep its locks.
         connection.execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+        # The role's own limits are meant for its ordinary queries.
+        connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0")
         connection.execute("SELECT pg_advisory_xact_lock(%s)", [_LOCK_KEY])
-        # While it waits for a table, live traffic queues behind it.
-        connection.execute("SET LOCAL lock_timeout = '5s'")
-        return _migrate(connection, app_roles, daemon_roles)
+        connection.execute(f"SET LOCAL lock_timeout = '{_LOCK_WAIT}'")
+        found = survey(connection)
+        connection.execute("SET LOCAL search_path = pg_catalog, pg_temp")
+        if found.owner:  # or the new functions of a superuser's upgrade would run as a superuser
+            connection.execute("SELECT set_config('role', %s, true) WHERE pg_has_role(%s, 'MEMBER')", [found.owner] * 2)
+        # The files refer to each other in both directions.
+        connection.execute("SET LOCAL check_function_bodies = off")
+        yield found
 
 
-def _migrate(connection: Connection, app_roles: list[str], daemon_roles: list[str]) -> MigrationReport:
-    # Not to_regclass, which may answer from a cache that is older than the migration just waited for.
-    owner = connection.execute(
-        "SELECT tableowner FROM pg_tables WHERE (schemaname, tablename) = ('holdkeeper', 'installation')"
-    ).fetchone()
-    if owner is None:
-        kind, host = _survey(connection)
-        version, oldest_client, installed_sha256 = 0, 0, ""
-    else:
-        [(kind, host, version, oldest_client, installed_sha256)] = connection.execute(
-            "SELECT kind, host_schema, version, oldest_client, functions_sha256 FROM holdkeeper.installation"
-        ).fetchall()
-    if version > schema.VERSION:
-        schema.check_version(version, oldest_client)
-        if app_roles or daemon_roles:
+def _prepare_upgrade(connection: Connection, found: Installation) -> None:
+    """These scripts change no behaviour, so they can stay if the upgrade then fails."""
+    if found.version:
+        _run(connection, Scripts(found.kind, found.host_schema).migrations(found.version, stage=".before"))
+
+
+def _migrate(connection: Connection, found: Installation, roles: dict[str, list[str]]) -> MigrationReport:
+    has_new_roles = any(roles.values())
+    if found.version > schema.VERSION:
+        schema.check_version(found.version, found.oldest_client)
+        if has_new_roles:
             raise SchemaError("A newer release has migrated this database; grant roles with that release.")
-        return MigrationReport(kind, version, changed=False)
-    if kind == "gateway":
-        _check_gateway_columns(connection, host)
+        return MigrationReport(found.kind, found.version, False, found.version)
+    if found.kind == "gateway":
+        check_gateway_columns(connection, found.host_schema)
+    _check_roles_exist(connection, roles)
 
-    def run(script: str) -> None:
-        connection.execute(script.replace("@host@", sql.Identifier(host).as_string(connection)))
-
-    connection.execute("SET LOCAL search_path = pg_catalog, pg_temp")
-    if owner:  # or the new functions of a superuser's upgrade would run as a superuser
-        connection.execute("SELECT set_config('role', %s, true) WHERE pg_has_role(%s, 'MEMBER')", owner * 2)
-    # The files refer to each other in both directions.
-    connection.execute("SET LOCAL check_function_bodies = off")
-    for number in range(version + 1, schema.VERSION + 1):
-        for part in ("common", kind):
-            if (migration := _SQL / "migrations" / f"{number:03}.{part}.sql").is_file():
-                run(migration.read_text("utf-8"))
-
-    functions = [
-        file.read_text("utf-8")
-        for folder in ("common", kind)
-        for file in sorted((_SQL / folder).iterdir(), key=lambda file: file.name)
-    ]
-    privileges = (_SQL / "privileges.sql").read_text("utf-8")
-    sha256 = hashlib.sha256("".join([*functions, privileges]).encode()).hexdigest()
-    changed = version < schema.VERSION or sha256 != installed_sha256
+    scripts = Scripts(found.kind, found.host_schema)
+    changed = found.version < schema.VERSION or found.fingerprint != _fingerprint(connection, scripts)
     if changed:
-        for script in functions:
-            run(script)
+        _update_tables(connection, scripts, found.version)
+        _run(connection, scripts.logic())
         connection.execute("DELETE FROM holdkeeper.installation")
         connection.execute(
-            "INSERT INTO holdkeeper.installation VALUES (true, %s, %s, %s, %s, %s)",
-            [kind, host, schema.VERSION, schema.OLDEST_CLIENT, sha256],
+            """INSERT INTO holdkeeper.installation (kind, host_schema, version, oldest_client, functions_sha256)
+               VALUES (%s, %s, %s, %s, %s)""",
+            [found.kind, found.host_schema, schema.VERSION, schema.OLDEST_CLIENT, _fingerprint(connection, scripts)],
         )
-    if changed or app_roles or daemon_roles:
-        _check_roles_exist(connection, app_roles + daemon_roles)
-        connection.execute(
-            "SELECT holdkeeper.commit_durably(), set_config('holdkeeper.new_app_roles', %s::text[]::text, true),"
-            " set_config('holdkeeper.new_daemon_roles', %s::text[]::text, true)",
-            [app_roles, daemon_roles],
-        )
-        run(privileges)
-    return MigrationReport(kind, schema.VERSION, changed)
+    if changed or has_new_roles:
+        for kind, names in roles.items():
+            connection.execute("SELECT set_config(%s, %s::text[]::text, true)", [f"holdkeeper.new_{kind}_roles", names])
+        _run(connection, [scripts.privileges(), "SELECT holdkeeper.commit_durably()"])
+    return MigrationReport(found.kind, schema.VERSION, changed, found.version)
 
 
-def _survey(connection: Connection) -> tuple[schema.Kind, str]:
-    """Tell a gateway's database from a fresh one, and name the schema that has, or will have, the holds."""
-    [(gateway_schema, current_schema, has_cost_ledger, encoding)] = connection.execute(
-        """SELECT (SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
-                   WHERE pg_class.oid = to_regclass('cost_ledger_hold')),
-                  current_schema(), to_regclass('cost_ledger') IS NOT NULL, current_setting('server_encoding')"""
-    ).fetchall()
-    host = gateway_schema or current_schema
-    if host is None:
-        raise SchemaError("No schema on the search_path exists; create one, or correct the search_path.")
-    if any(char in host for char in "$%\r\n"):  # it goes into quoted function bodies
-        raise SchemaError("The schema's name has a $, a % or a line break in it; use a schema with a plainer name.")
-    if gateway_schema:
-        return "gateway", host
-    if has_cost_ledger:
-        raise SchemaError(
-            "A table cost_ledger exists without cost_ledger_hold; finish the gateway's own migrations, "
-            "or use another database."
-        )
-    if encoding != "UTF8":
-        raise SchemaError(f"This database's encoding is {encoding}; create one with ENCODING 'UTF8' for the ledger.")
-    return "ledger", host
+def _update_tables(connection: Connection, scripts: Scripts, version: int) -> None:
+    if not version:
+        return _run(connection, scripts.migrations(version))
+    wanted = rehearse(connection, scripts)
+    # Each call reads this table first. So calls in progress end before this goes on, and new ones wait for its end.
+    connection.execute("LOCK TABLE holdkeeper.installation")
+    try:
+        _run(connection, scripts.migrations(version))
+    except (errors.UndefinedTable, errors.UndefinedColumn) as error:
+        raise data_gone([f"a table or a column ({error.diag.message_primary})"]) from error
+    return repair_tables(connection, wanted, scripts.host)
 
 
-def _check_gateway_columns(connection: Connection, host: str) -> None:
-    types: dict[str, str] = dict(
-        connection.execute(
-            """SELECT attname, atttypid::regtype::text FROM pg_attribute
-               WHERE attrelid = to_regclass(quote_ident(%s) || '.cost_ledger_hold') AND NOT attisdropped""",
-            [host],
-        ).fetchall()
-    )
-    missing = [
-        f"{name} ({wanted})" if name in types else name
-        for name, wanted in _GATEWAY_COLUMNS.items()
-        if name not in types or wanted not in (None, types[name])
-    ]
-    if missing:
-        raise SchemaError(
-            f"The table cost_ledger_hold lacks {', '.join(missing)}, which the sweeper needs; "
-            "apply the gateway's own migrations first."
-        )
+def _fingerprint(connection: Connection, scripts: Scripts) -> str:
+    """Of this release's SQL, and of the names of all that the schema has."""
+    contents = scripts.logic(), scripts.privileges(), present_parts(connection, scripts.host)
+    return hashlib.sha256(ascii(contents).encode()).hexdigest()
+
+
+def _run(connection: Connection, scripts: list[str]) -> None:
+    for script in scripts:
+        connection.execute(script)
 
 
 def _role_names(roles: Sequence[str]) -> list[str]:
     return [to_text(role, "a role") for role in ([roles] if isinstance(roles, str) else roles)]
 
 
-def _check_roles_exist(connection: Connection, roles: list[str]) -> None:
-    for role in roles:
+def _check_roles_exist(connection: Connection, roles: dict[str, list[str]]) -> None:
+    for role in (name for names in roles.values() for name in names):
         if not connection.execute("SELECT 1 FROM pg_roles WHERE rolname = %s::text", [role]).fetchone():
             raise InvalidInput(f"There is no role {role!r}; create it with CREATE ROLE, then migrate again.")

@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 from holdkeeper.errors import SchemaError
 
 # The number of the last migration. A release that changes any SQL raises it, with an empty migration if need be.
-VERSION = 1
+VERSION = 2
 # Releases that know at least this version still work on a database that this release has migrated.
-OLDEST_CLIENT = 1
+OLDEST_CLIENT = 2
 
 Kind: TypeAlias = Literal["ledger", "gateway"]
 

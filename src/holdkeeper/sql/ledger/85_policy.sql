@@ -16,10 +16,10 @@ BEGIN
     IF dry_run THEN
         RETURN QUERY
             SELECT coalesce((SELECT (holdkeeper.step(call, NULL, holdkeeper.clock(), hold)).status
-                             FROM @host@.cost_ledger_hold hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
+                             FROM holdkeeper.hold hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
             FROM json_populate_recordset(NULL::holdkeeper.call, batch) call;
     ELSE
-        RETURN QUERY SELECT result.status, result.message FROM holdkeeper.apply(batch, patience_ms, stuck) result;
+        RETURN QUERY SELECT result.status, result.message FROM holdkeeper.apply(batch, patience_ms, stuck, NULL) result;
     END IF;
 END $$;
 

@@ -17,7 +17,7 @@ END $$;
 -- Writes each table once. The arguments are apply()'s variables of the same names.
 CREATE OR REPLACE FUNCTION holdkeeper.save(
     changes holdkeeper.change[], budgets holdkeeper.budget[], days date[], charged numeric[],
-    holds @host@.cost_ledger_hold[], hold_ids uuid[], stored_count integer, at timestamptz
+    holds holdkeeper.hold[], hold_ids uuid[], stored_count integer, at timestamptz
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF changes <> '{}' THEN
@@ -28,24 +28,25 @@ BEGIN
         FROM unnest(changes);
 
         -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
-        INSERT INTO holdkeeper.budget SELECT * FROM unnest(budgets)
+        INSERT INTO holdkeeper.budget (tenant_id, cap, held, spent, first_day, end_day)
+        SELECT tenant_id, cap, held, spent, first_day, end_day FROM unnest(budgets)
         ON CONFLICT (tenant_id) DO UPDATE SET (cap, held, spent, first_day, end_day) =
             (excluded.cap, excluded.held, excluded.spent, excluded.first_day, excluded.end_day);
     END IF;
 
     IF charged <> '{}' THEN
-        INSERT INTO holdkeeper.charge
+        INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, reference, day)
         SELECT at, tenant_id, also, trim_scale(charge), op, hold_id, reference, day
         FROM unnest(changes) WHERE charge <> 0;
 
-        INSERT INTO @host@.cost_ledger AS day
+        INSERT INTO holdkeeper.daily_total AS day (tenant_id, period, spent_usd)
         SELECT (budgets[slot]).tenant_id, days[slot], charged[slot]
         FROM generate_subscripts(charged, 1) slot WHERE charged[slot] <> 0
         ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = day.spent_usd + excluded.spent_usd;
     END IF;
 
     IF stored_count > 0 THEN
-        UPDATE @host@.cost_ledger_hold hold SET (
+        UPDATE holdkeeper.hold hold SET (
             estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
             given_back, settled_at, version
         ) = (
@@ -55,15 +56,21 @@ BEGIN
         WHERE id = ANY (hold_ids[:stored_count]) AND version <> (holds[array_position(hold_ids, id)]).version;
     END IF;
     IF stored_count < cardinality(holds) THEN
-        INSERT INTO @host@.cost_ledger_hold SELECT * FROM unnest(holds[stored_count + 1:]);
+        INSERT INTO holdkeeper.hold (
+            id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
+            refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
+            metadata, version, by_hand)
+        SELECT id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
+               refunded_at, refund_reason, also, new.charged, given_back, settled_at, ttl_seconds, first_amount,
+               first_also, metadata, version, by_hand
+        FROM unnest(holds[stored_count + 1:]) new;
     END IF;
     RETURN true;
 END $$;
 
 -- Returns one row for each call, in order. See the locks' file for `patience_ms`, `stuck` and the status `busy`.
-CREATE OR REPLACE FUNCTION holdkeeper.apply(
-    batch json, patience_ms integer, stuck text DEFAULT NULL, client_version integer DEFAULT 1
-) RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.apply_calls(batch json, patience_ms integer, stuck text)
+RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
 DECLARE
     at timestamptz;
     -- For each call:
@@ -80,7 +87,7 @@ DECLARE
     budget_names text[] := '{}';
     days date[] := '{}';                            -- today, for each budget
     charged numeric[] := '{}';                      -- to each budget, by this batch
-    holds @host@.cost_ledger_hold[] := '{}';        -- the stored ones, then the new ones
+    holds holdkeeper.hold[] := '{}';        -- the stored ones, then the new ones
     hold_ids uuid[] := '{}';
     stored_count integer;
     new_references text[] := '{}';
@@ -95,8 +102,8 @@ DECLARE
     budget_slot integer;
     budget holdkeeper.budget;
     name text;
-    before @host@.cost_ledger_hold;
-    after @host@.cost_ledger_hold;
+    before holdkeeper.hold;
+    after holdkeeper.hold;
     stepped record;
     status text;
     kind text;
@@ -134,7 +141,7 @@ BEGIN
     END IF;
     IF moving_ids <> '{}' THEN
         tenants := tenants || ARRAY(
-            SELECT unnest(holdkeeper.budgets_of(hold)) FROM @host@.cost_ledger_hold hold WHERE id = ANY (moving_ids));
+            SELECT unnest(holdkeeper.budgets_of(hold)) FROM holdkeeper.hold hold WHERE id = ANY (moving_ids));
     END IF;
     tenants := tenants || granted;
     IF tenants <> '{}' THEN
@@ -144,7 +151,7 @@ BEGIN
     IF has_reserve THEN
         FOR stepped IN
             SELECT asked.ordinality AS n, hold.id FROM unnest(calls) WITH ORDINALITY asked, LATERAL (
-                SELECT id FROM @host@.cost_ledger_hold
+                SELECT id FROM holdkeeper.hold
                 WHERE (idempotency_key, tenant_id) = (asked.reference, asked.tenant) LIMIT 1) hold
             WHERE asked.op = 'reserve'
         LOOP
@@ -261,7 +268,6 @@ BEGIN
                 RETURN NEXT holdkeeper.refusal('busy', NULL);
                 CONTINUE;
             END IF;
-            call.hold_id := coalesce(call.hold_id, holdkeeper.new_id());
             after := holdkeeper.new_hold(call, names[2:], at);
             kind := 'hold_reserved';
             held_change := call.amount;
@@ -322,7 +328,7 @@ BEGIN
                 days[slots[1]])::holdkeeper.change);
         END IF;
         IF call.op <> 'reserve' AND call.reference IS NOT NULL THEN
-            INSERT INTO holdkeeper.receipt
+            INSERT INTO holdkeeper.receipt (op, tenant_id, reference, hold_id, amount, note, at)
             VALUES (call.op, names[1], call.reference, call.hold_id, call.amount, call.note, at);
         END IF;
         RETURN NEXT holdkeeper.answer(

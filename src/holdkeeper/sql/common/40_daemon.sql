@@ -11,6 +11,7 @@ DECLARE
 BEGIN
     PERFORM holdkeeper.commit_durably();
     INSERT INTO holdkeeper.daemon AS known
+        (id, host, pid, tick_seconds, started_at, seen_at, last_tick_id, last_tick_at, consecutive_failures, last_error)
     VALUES (daemon_id, host, pid, tick_seconds, at, at, last_tick_id,
             CASE WHEN last_tick_id IS NOT NULL THEN at END, consecutive_failures, last_error)
     ON CONFLICT (id) DO UPDATE SET

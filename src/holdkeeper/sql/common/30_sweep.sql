@@ -17,9 +17,9 @@ DECLARE
     chosen uuid[];
 BEGIN
     -- A table that takes no writes just now, as while an index is built, is no fault of any hold.
-    LOCK TABLE @host@.cost_ledger_hold IN ROW EXCLUSIVE MODE;
+    LOCK TABLE @holds@ IN ROW EXCLUSIVE MODE;
     chosen := ARRAY(
-        SELECT hold.id FROM @host@.cost_ledger_hold hold
+        SELECT hold.id FROM @holds@ hold
         WHERE hold.state = 'held' AND hold.expires_at < cutoff
           AND holdkeeper.is_due(hold, renewable_before, prefixes)
           AND NOT holdkeeper.budgets_of(hold) && locked_budgets
@@ -28,7 +28,7 @@ BEGIN
         FOR UPDATE SKIP LOCKED);
     chosen := chosen || ARRAY(
         SELECT hold_id FROM holdkeeper.expiry_failure failure,
-            LATERAL (SELECT FROM @host@.cost_ledger_hold hold
+            LATERAL (SELECT FROM @holds@ hold
                      WHERE hold.id = failure.hold_id
                        AND (hold.state = 'held' AND hold.expires_at < cutoff) IS TRUE
                        AND holdkeeper.is_due(hold, renewable_before, prefixes)
@@ -50,7 +50,7 @@ DECLARE
     ignored text;
 BEGIN
     SELECT h.tenant_id, h.expires_at, holdkeeper.reserved(h) AS reserved, holdkeeper.budgets_of(h) AS budgets INTO hold
-    FROM @host@.cost_ledger_hold h, (SELECT ARRAY(SELECT prefix FROM holdkeeper.policy) AS prefixes) cover
+    FROM @holds@ h, (SELECT ARRAY(SELECT prefix FROM holdkeeper.policy) AS prefixes) cover
     -- IS TRUE keeps the planner on the primary key, even when stale statistics make a partial index look empty.
     WHERE h.id = hold_id AND (h.state = 'held') IS TRUE AND holdkeeper.is_due(h, renewable_before, cover.prefixes)
     FOR UPDATE OF h SKIP LOCKED;
@@ -76,7 +76,7 @@ BEGIN
 
     -- A host's trigger may name its tables without a schema. The path is put back when this function returns.
     ignored := set_config('search_path', $path$pg_catalog, @host@, pg_temp$path$, true);
-    UPDATE @host@.cost_ledger_hold SET state = 'expired', refunded_at = at, refund_reason = 'tick_expired'
+    UPDATE @holds@ SET state = 'expired', refunded_at = at, refund_reason = 'tick_expired'
     WHERE id = hold_id;
     IF NOT FOUND THEN
         RAISE EXCEPTION 'a trigger or a row policy dropped the update';
@@ -88,13 +88,14 @@ CREATE OR REPLACE FUNCTION holdkeeper.wait_for_budgets(hold_id uuid, patience_ms
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM holdkeeper.lock_budgets(holdkeeper.budgets_of(hold), patience_ms, NULL)
-    FROM @host@.cost_ledger_hold hold WHERE id = hold_id;
+    FROM @holds@ hold WHERE id = hold_id;
 END $$;
 
 -- A failing hold is retried on the next tick, then after 30 s, doubling to 5 minutes.
 CREATE OR REPLACE FUNCTION holdkeeper.note_expiry_failure(failed_id uuid, message text) RETURNS void
 LANGUAGE sql AS $$
-    INSERT INTO holdkeeper.expiry_failure AS failure VALUES (failed_id, 1, holdkeeper.clock(), message)
+    INSERT INTO holdkeeper.expiry_failure AS failure (hold_id, failures, retry_at, error)
+    VALUES (failed_id, 1, holdkeeper.clock(), message)
     ON CONFLICT (hold_id) DO UPDATE SET
         failures = failure.failures + 1,
         retry_at = excluded.retry_at + least(30 * 2 ^ least(failure.failures - 1, 4), 300) * interval '1 s',
@@ -112,7 +113,7 @@ BEGIN
     END IF;
     DELETE FROM holdkeeper.expiry_failure WHERE hold_id = ANY (ARRAY(
         SELECT hold_id FROM holdkeeper.expiry_failure
-        WHERE (SELECT state = 'held' AND expires_at < at FROM @host@.cost_ledger_hold WHERE id = hold_id) IS NOT TRUE
+        WHERE (SELECT state = 'held' AND expires_at < at FROM @holds@ WHERE id = hold_id) IS NOT TRUE
         FOR UPDATE SKIP LOCKED));
 END $$;
 
@@ -221,7 +222,7 @@ DECLARE
 BEGIN
     SELECT count(*), extract(epoch FROM at) - extract(epoch FROM min(expires_at) FILTER (WHERE isfinite(expires_at)))
     INTO pending, oldest_pending_seconds
-    FROM (SELECT expires_at FROM @host@.cost_ledger_hold hold
+    FROM (SELECT expires_at FROM @holds@ hold
           WHERE state = 'held' AND expires_at < at AND NOT holdkeeper.is_covered(hold, prefixes)
           ORDER BY expires_at) lapsed;
 END $$;

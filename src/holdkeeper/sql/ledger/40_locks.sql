@@ -42,12 +42,12 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.lock_holds(ids uuid[], wait boolean)
-RETURNS @host@.cost_ledger_hold[] LANGUAGE plpgsql AS $$
+RETURNS holdkeeper.hold[] LANGUAGE plpgsql AS $$
 BEGIN
     IF wait THEN
-        RETURN ARRAY(SELECT hold FROM @host@.cost_ledger_hold hold WHERE id = ANY (ids) ORDER BY id FOR NO KEY UPDATE);
+        RETURN ARRAY(SELECT hold FROM holdkeeper.hold hold WHERE id = ANY (ids) ORDER BY id FOR NO KEY UPDATE);
     END IF;
-    RETURN ARRAY(SELECT hold FROM @host@.cost_ledger_hold hold WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
+    RETURN ARRAY(SELECT hold FROM holdkeeper.hold hold WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
 -- An attempt that the network held back could undo a later call, or apply after its retry was refused. So it names the
@@ -65,7 +65,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.without_hold(hold_id uuid) RETURNS holdkeeper.result
 LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN EXISTS (SELECT FROM @host@.cost_ledger_hold WHERE id = hold_id)
+    SELECT CASE WHEN EXISTS (SELECT FROM holdkeeper.hold WHERE id = hold_id)
                 THEN holdkeeper.refusal('busy', NULL)
                 ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', hold_id)) END
 $$;

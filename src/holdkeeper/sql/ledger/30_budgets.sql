@@ -26,7 +26,7 @@ BEGIN
         budget.end_day := budget.first_day + ('1 ' || budget.period)::interval;
     END IF;
     budget.spent := (
-        SELECT coalesce(sum(spent_usd), 0) FROM @host@.cost_ledger day
+        SELECT coalesce(sum(spent_usd), 0) FROM holdkeeper.daily_total day
         WHERE day.tenant_id = budget.tenant_id AND day.period >= budget.first_day AND day.period < budget.end_day);
 END $$;
 
@@ -52,7 +52,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.over_budget(
-    budget holdkeeper.budget, requested numeric, hold @host@.cost_ledger_hold, at timestamptz
+    budget holdkeeper.budget, requested numeric, hold holdkeeper.hold, at timestamptz
 ) RETURNS holdkeeper.result LANGUAGE plpgsql STABLE AS $$
 DECLARE
     balance CONSTANT jsonb := holdkeeper.balance_json(budget)
@@ -92,7 +92,8 @@ DECLARE
     reached text[];
 BEGIN
     IF NOT is_new THEN
-        UPDATE holdkeeper.budget_links SET changes = changes + 1;
+        INSERT INTO holdkeeper.budget_links (changes) VALUES (1)
+        ON CONFLICT (only_row) DO UPDATE SET changes = budget_links.changes + 1;
     END IF;
     reached := holdkeeper.reach(also);
     IF tenant = ANY (reached) THEN
@@ -204,4 +205,4 @@ FROM holdkeeper.budget stored, holdkeeper.in_period(stored, (SELECT holdkeeper.c
 WHERE stored.defined;
 
 CREATE OR REPLACE VIEW holdkeeper.daily_spend AS
-SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM @host@.cost_ledger;
+SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM holdkeeper.daily_total;

@@ -24,7 +24,7 @@ BEGIN
     RETURN NEW;
 END $$;
 
-CREATE OR REPLACE TRIGGER complete_inserted_hold BEFORE INSERT ON @host@.cost_ledger_hold
+CREATE OR REPLACE TRIGGER complete_inserted_hold BEFORE INSERT ON holdkeeper.hold
     FOR EACH ROW WHEN (NEW.by_hand) EXECUTE FUNCTION holdkeeper.complete_inserted_hold();
 
 -- Once for a statement, so that a bulk insert writes each budget's row once.
@@ -36,18 +36,18 @@ BEGIN
         RETURN NULL;
     END IF;
     INSERT INTO holdkeeper.budget (tenant_id, held)
-    SELECT name COLLATE "C", sum(holdkeeper.reserved(hold::@host@.cost_ledger_hold))
-    FROM inserted hold, unnest(holdkeeper.budgets_of(hold::@host@.cost_ledger_hold)) name
+    SELECT name COLLATE "C", sum(holdkeeper.reserved(hold::holdkeeper.hold))
+    FROM inserted hold, unnest(holdkeeper.budgets_of(hold::holdkeeper.hold)) name
     WHERE by_hand GROUP BY 1 ORDER BY 1
     ON CONFLICT (tenant_id) DO UPDATE SET held = budget.held + excluded.held;
 
     INSERT INTO holdkeeper.audit_pending
         (at, kind, actor, role, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at)
     SELECT holdkeeper.clock(), 'hold_reserved', 'insert', session_user, tenant_id, also, id, state, estimated_usd,
-           holdkeeper.reserved(hold::@host@.cost_ledger_hold), 0, expires_at
+           holdkeeper.reserved(hold::holdkeeper.hold), 0, expires_at
     FROM inserted hold WHERE by_hand AND state = 'held';
     RETURN NULL;
 END $$;
 
-CREATE OR REPLACE TRIGGER count_inserted_holds AFTER INSERT ON @host@.cost_ledger_hold
+CREATE OR REPLACE TRIGGER count_inserted_holds AFTER INSERT ON holdkeeper.hold
     REFERENCING NEW TABLE AS inserted FOR EACH STATEMENT EXECUTE FUNCTION holdkeeper.count_inserted_holds();

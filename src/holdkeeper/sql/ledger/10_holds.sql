@@ -1,20 +1,20 @@
 -- The rules of one hold: what it reserves, what it costs, and how each call changes it.
 
-CREATE OR REPLACE FUNCTION holdkeeper.reserved(hold @host@.cost_ledger_hold) RETURNS numeric
+CREATE OR REPLACE FUNCTION holdkeeper.reserved(hold holdkeeper.hold) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN hold.state = 'held' THEN greatest(hold.estimated_usd - hold.charged, 0) ELSE 0 END
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.net_cost(hold @host@.cost_ledger_hold) RETURNS numeric
+CREATE OR REPLACE FUNCTION holdkeeper.net_cost(hold holdkeeper.hold) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$ SELECT greatest(hold.charged - hold.given_back, 0) $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.budgets_of(hold @host@.cost_ledger_hold) RETURNS text[]
+CREATE OR REPLACE FUNCTION holdkeeper.budgets_of(hold holdkeeper.hold) RETURNS text[]
 LANGUAGE sql IMMUTABLE AS $$ SELECT array_prepend(hold.tenant_id, hold.also) $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.is_renewable(hold @host@.cost_ledger_hold) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.is_renewable(hold holdkeeper.hold) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT hold.ttl_seconds IS NOT NULL $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold @host@.cost_ledger_hold, prefixes text[]) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold holdkeeper.hold, prefixes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT hold.idempotency_key ^@ ANY (prefixes) $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.lease_end(ttl_seconds double precision, at timestamptz) RETURNS timestamptz
@@ -27,21 +27,34 @@ LANGUAGE sql VOLATILE AS $$
             || '7' || right(gen_random_uuid()::text, 21))::uuid
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.new_hold(call holdkeeper.call, also text[], at timestamptz)
-RETURNS @host@.cost_ledger_hold LANGUAGE sql STABLE AS $$
-    SELECT ROW(
-        call.hold_id, call.tenant, call.reference, call.amount, NULL, 'held', at,
-        holdkeeper.lease_end(call.ttl_seconds, at), NULL, NULL, NULL,
-        also, 0, 0, NULL, call.ttl_seconds, call.amount, coalesce(call.also, '{}'), call.metadata, 0, false
-    )::@host@.cost_ledger_hold
-$$;
+CREATE OR REPLACE FUNCTION holdkeeper.new_hold(
+    call holdkeeper.call, also text[], at timestamptz, OUT hold holdkeeper.hold
+) LANGUAGE plpgsql AS $$
+BEGIN
+    hold.id := coalesce(call.hold_id, holdkeeper.new_id());
+    hold.tenant_id := call.tenant;
+    hold.also := also;
+    hold.idempotency_key := call.reference;
+    hold.estimated_usd := call.amount;
+    hold.charged := 0;
+    hold.given_back := 0;
+    hold.state := 'held';
+    hold.created_at := at;
+    hold.ttl_seconds := call.ttl_seconds;
+    hold.expires_at := holdkeeper.lease_end(call.ttl_seconds, at);
+    hold.first_amount := call.amount;
+    hold.first_also := coalesce(call.also, '{}');
+    hold.metadata := call.metadata;
+    hold.version := 0;
+    hold.by_hand := false;
+END $$;
 
 -- The table of hold states. It returns the hold as the call leaves it, with a new version if it changed, and the
 -- kind of audit record that is due, if any. Budgets follow from the difference; see apply().
 -- `budgets` are those that a reserve would count against now.
 CREATE OR REPLACE FUNCTION holdkeeper.step(
     call holdkeeper.call, budgets text[], at timestamptz,
-    INOUT hold @host@.cost_ledger_hold, OUT status text, OUT kind text, OUT message text
+    INOUT hold holdkeeper.hold, OUT status text, OUT kind text, OUT message text
 ) LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     is_open CONSTANT boolean := hold.state = 'held';
@@ -143,14 +156,30 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.answer(
-    status text, hold @host@.cost_ledger_hold, at timestamptz, message text DEFAULT NULL, balance jsonb DEFAULT NULL
-) RETURNS holdkeeper.result LANGUAGE sql IMMUTABLE AS $$
-    SELECT ROW(
-        status, hold.id, hold.tenant_id, hold.also, hold.idempotency_key, hold.estimated_usd, hold.charged, hold.state,
-        hold.created_at, hold.expires_at, coalesce(hold.settled_at, hold.reconciled_at), hold.refund_reason,
-        hold.metadata, hold.ttl_seconds, at, message, balance
-    )::holdkeeper.result
-$$;
+    status text, hold holdkeeper.hold, at timestamptz, message text DEFAULT NULL, balance jsonb DEFAULT NULL
+) RETURNS holdkeeper.result LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    result holdkeeper.result;
+BEGIN
+    result.status := status;
+    result.hold_id := hold.id;
+    result.tenant := hold.tenant_id;
+    result.also := hold.also;
+    result.reference := hold.idempotency_key;
+    result.amount := hold.estimated_usd;
+    result.charged := hold.charged;
+    result.state := hold.state;
+    result.held_at := hold.created_at;
+    result.expires_at := hold.expires_at;
+    result.settled_at := coalesce(hold.settled_at, hold.reconciled_at);
+    result.refund_reason := hold.refund_reason;
+    result.metadata := hold.metadata;
+    result.ttl_seconds := hold.ttl_seconds;
+    result.at := at;
+    result.message := message;
+    result.balance := balance;
+    RETURN result;
+END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.refusal(status text, message text) RETURNS holdkeeper.result
 LANGUAGE sql IMMUTABLE AS $$ SELECT holdkeeper.answer(status, NULL, NULL, message) $$;
@@ -163,4 +192,4 @@ SELECT id AS hold_id, tenant_id AS tenant, also, idempotency_key AS reference, e
        holdkeeper.reserved(hold) AS reserved, holdkeeper.net_cost(hold) AS net_cost, version,
        (SELECT prefix FROM holdkeeper.policy WHERE holdkeeper.is_covered(hold, ARRAY[prefix])
         ORDER BY length(prefix) DESC LIMIT 1) AS covered_by
-FROM @host@.cost_ledger_hold hold;
+FROM holdkeeper.hold hold;

@@ -18,6 +18,7 @@ DECLARE
     most_changes CONSTANT integer := 2000;
     sealed holdkeeper.audit[] := '{}';
     entry record;
+    link holdkeeper.audit;
     path text;
     prev_chain text;
 BEGIN
@@ -78,13 +79,20 @@ BEGIN
             '{"extra":', entry.extra, ',"op":"put","path":"', path, '","prev_chain":"', prev_chain,
             '","seq":', seq, ',"ts_ns":', entry.ts_us * 1000, '}'
         ), 'UTF8') || decode(prev_chain, 'hex')), 'hex');
-        sealed := array_append(
-            sealed, ROW(seq, entry.ts_us * 1000, 'put', path, entry.extra::jsonb, prev_chain, chain)::holdkeeper.audit);
+        link.seq := seq;
+        link.ts_ns := entry.ts_us * 1000;
+        link.op := 'put';
+        link.path := path;
+        link.extra := entry.extra::jsonb;
+        link.prev_chain := prev_chain;
+        link.chain := chain;
+        sealed := array_append(sealed, link);
     END LOOP;
 
     more := false;
     IF FOUND THEN
-        INSERT INTO holdkeeper.audit SELECT * FROM unnest(sealed);
+        INSERT INTO holdkeeper.audit (seq, ts_ns, op, path, extra, prev_chain, chain)
+        SELECT new.seq, new.ts_ns, new.op, new.path, new.extra, new.prev_chain, new.chain FROM unnest(sealed) new;
         UPDATE holdkeeper.chain_head SET seq = seal.seq, chain = seal.chain;
         more := cardinality(sealed) >= most_changes
             AND coalesce((SELECT min(id) FROM holdkeeper.audit_pending) <= upto, false);

@@ -1,0 +1,45 @@
+-- The holds and the daily totals move into holdkeeper's schema, where no ORM takes them for its own. They stay the same
+-- tables, so a host's foreign keys, triggers and views follow them. Views take over their old names.
+
+LOCK TABLE @host@.cost_ledger_hold, holdkeeper.budget, @host@.cost_ledger, holdkeeper.charge;
+
+ALTER TABLE @host@.cost_ledger_hold SET SCHEMA holdkeeper;
+ALTER TABLE holdkeeper.cost_ledger_hold RENAME TO hold;
+ALTER INDEX IF EXISTS holdkeeper.cost_ledger_hold_pkey RENAME TO hold_pkey;
+ALTER INDEX IF EXISTS holdkeeper.cost_ledger_hold_idempotency_key_tenant_id_key RENAME TO hold_by_reference;
+ALTER INDEX IF EXISTS holdkeeper.cost_ledger_hold_leases RENAME TO hold_by_lease_end;
+ALTER INDEX IF EXISTS holdkeeper.cost_ledger_hold_open RENAME TO hold_open_by_age;
+
+ALTER TABLE @host@.cost_ledger SET SCHEMA holdkeeper;
+ALTER TABLE holdkeeper.cost_ledger RENAME TO daily_total;
+ALTER INDEX IF EXISTS holdkeeper.cost_ledger_pkey RENAME TO daily_total_pkey;
+
+CREATE VIEW @host@.cost_ledger_hold AS SELECT * FROM holdkeeper.hold;
+CREATE VIEW @host@.cost_ledger AS SELECT * FROM holdkeeper.daily_total;
+
+-- Whoever had a right under an old name keeps it.
+DO $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('GRANT %s %s ON %s TO %s %s', privilege_type, columns, view_name,
+                      CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
+                      CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END)
+        FROM (VALUES ('holdkeeper.hold'::regclass, $name$@host@.cost_ledger_hold$name$),
+                     ('holdkeeper.daily_total', $name$@host@.cost_ledger$name$)) moved(table_id, view_name),
+             LATERAL (SELECT relacl AS rights, '' AS columns FROM pg_class WHERE oid = table_id
+                      UNION ALL
+                      SELECT attacl, format('(%I)', attname) FROM pg_attribute
+                      WHERE attrelid = table_id AND attnum > 0 AND NOT attisdropped) granted,
+             aclexplode(rights)
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+
+-- Each budget's spend is summed afresh at its next use. Writing the rows also fails any call from an older snapshot.
+UPDATE holdkeeper.budget SET end_day = '-infinity';
+
+-- Version 1's functions that are gone, or have other arguments.
+DROP FUNCTION IF EXISTS holdkeeper.apply(json, integer, text), holdkeeper.apply_one(json);

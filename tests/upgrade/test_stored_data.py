@@ -1,0 +1,189 @@
+"""What a release stored opens whole after an upgrade."""
+
+import json
+import re
+import subprocess
+from dataclasses import asdict
+from datetime import timedelta
+
+import psycopg
+import pytest
+from support import Daemon, holdkeeper, holdkeeper_json, migrated, sql, wait_until
+from support.books import problems
+from support.holds import states
+from support.releases import FROZEN, RELEASES, frozen_site
+from support.roles import Site, administer
+from upgrade.freeze import HOSTS_OWN
+
+from holdkeeper import Ledger, SchemaError
+from holdkeeper.db import schema
+from holdkeeper.local.binaries import find_binaries
+from holdkeeper.testing import set_clock
+
+both_kinds = pytest.mark.parametrize("kind", ["ledger", "gateway"])
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def kind():
+    return "ledger"
+
+
+@pytest.fixture
+def site(postgres, release, kind):
+    with frozen_site(postgres, release, kind) as site:
+        yield site
+
+
+def upgrade(site):
+    """And stop the clock where the release left it."""
+    with Ledger(site.owner) as owner:
+        owner.migrate()
+        set_clock(owner, site.before.now)
+
+
+@pytest.fixture
+def ledger(site):
+    upgrade(site)
+    with Ledger(site.app) as app:
+        yield app
+
+
+def as_json(value):
+    return json.loads(json.dumps(asdict(value), default=str))
+
+
+def balances(site, ledger):
+    return {name: as_json(ledger.balance(name)) for name in site.before.balances}
+
+
+def rows_of(site, relation, columns="*"):
+    return sql(site.admin, f"SELECT chosen::text FROM (SELECT {columns} FROM {relation}) chosen ORDER BY 1")
+
+
+def catalog(site):
+    """As pg_dump has it, with the roles and rights."""
+    dump = subprocess.check_output([find_binaries() / "pg_dump", "--schema-only", site.admin], text=True)
+    for role, name in site.names.items():
+        dump = dump.replace(name, role)
+    return sorted(map(str.strip, re.sub(r"^(--|\\).*\n", "", dump, flags=re.MULTILINE).split(";\n")))
+
+
+@both_kinds
+def test_no_stored_row_changes(site):
+    tables = sql(
+        site.admin,
+        """SELECT attrelid::bigint, string_agg(quote_ident(attname), ', ') FROM pg_attribute
+           JOIN pg_class ON pg_class.oid = attrelid
+           WHERE relkind = 'r' AND relnamespace::regnamespace::text IN ('holdkeeper', 'public') AND attnum > 0
+             AND relname <> 'installation' AND attname NOT IN ('spent', 'first_day', 'end_day') GROUP BY 1""",
+    )
+
+    def stored():
+        names = dict(sql(site.admin, "SELECT oid::bigint, oid::regclass::text FROM pg_class"))
+        return [rows_of(site, names[oid], columns) for oid, columns in tables]
+
+    before = stored()
+    report = holdkeeper_json(site.owner, "migrate")
+    assert (report["kind"], report["version"], report["changed"]) == (site.kind, schema.VERSION, True)
+    assert stored() == before
+    assert not holdkeeper_json(site.owner, "migrate")["changed"]
+
+
+def test_balances_and_holds_read_the_same(site, ledger):
+    assert balances(site, ledger) == site.before.balances
+    assert [as_json(ledger.get(hold["id"])) for hold in site.before.holds] == site.before.holds
+    assert problems(site.app) == []
+
+
+@both_kinds
+def test_the_chain_verifies_against_the_old_head_and_unsealed_changes_get_the_same_hashes(site, release):
+    upgrade(site)
+    verified = holdkeeper_json(site.app, "audit", "verify", "--head", site.before.head)
+    assert verified["head"] == site.before.head_when_sealed != site.before.head
+    export = FROZEN / release / f"{site.kind}.jsonl"
+    assert holdkeeper_json(None, "audit", "verify", "--file", export, "--head", verified["head"])["ok"]
+
+
+def test_replays_still_replay(site, ledger):
+    before = balances(site, ledger)
+    assert {method for method, *_ in site.before.replays} == {
+        "reserve",
+        "settle",
+        "release",
+        "refund",
+        "grant",
+        "adjust",
+    }
+    for method, args, options in site.before.replays:
+        assert getattr(ledger, method)(*args, **options).replayed, (method, args)
+    assert balances(site, ledger) == before
+
+
+@both_kinds
+def test_the_catalog_is_that_of_a_fresh_install(postgres, site):
+    with Site(postgres, site.kind) as fresh:
+        hosts_own = HOSTS_OWN.replace("frozen_other", fresh.names["other"])
+        if site.kind == "ledger":  # what the host put on the tables has moved with them; its rights are on both
+            moved = re.sub(r"\bcost_ledger\b", "holdkeeper.daily_total", hosts_own)
+            grants = hosts_own[hosts_own.index("GRANT") :]
+            hosts_own = f"{moved.replace('cost_ledger_hold', 'holdkeeper.hold')}; {grants}"
+        sql(fresh.grant().owner, hosts_own)
+        migrated(site.owner)
+        assert catalog(site) == catalog(fresh)
+
+
+def test_the_hosts_key_trigger_view_and_grants_still_work(site, ledger):
+    running = ledger.find("key", "running")
+    ledger.settle(running.id, 4)
+    assert sql(site.owner, "SELECT state FROM closings WHERE hold_id = %s", running.id) == [("reconciled",)]
+    with pytest.raises(psycopg.errors.ForeignKeyViolation):
+        sql(site.owner, "INSERT INTO jobs VALUES ('no such hold', gen_random_uuid())")
+    assert rows_of(site, "spend_by_day") == rows_of(site, "cost_ledger")
+    assert sql(site.other, "SELECT state FROM cost_ledger_hold WHERE id = %s", running.id) == [("reconciled",)]
+    assert sql(site.other, "SELECT count(*) > 0 FROM cost_ledger") == [(True,)]
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        sql(site.other, "SELECT metadata FROM cost_ledger_hold")
+
+
+def test_the_hosts_row_security_still_hides_rows(site):
+    policy = (
+        "GRANT SELECT ON cost_ledger_hold TO {0}; CREATE POLICY p ON cost_ledger_hold TO {0} USING (state = 'held')"
+    )
+    administer(site.owner, f"ALTER TABLE cost_ledger_hold ENABLE ROW LEVEL SECURITY; {policy}", site.names["other"])
+    migrated(site.owner)
+    assert sql(site.other, "SELECT DISTINCT state FROM cost_ledger_hold") == [("held",)]
+
+
+@both_kinds
+def test_the_daemon_and_the_ledger_carry_on_under_their_old_roles(site):
+    upgrade(site)
+    with Ledger(site.owner) as owner:
+        set_clock(owner, site.before.now + timedelta(days=1))
+    relayed = "SELECT position FROM holdkeeper.relay"
+    assert sql(site.daemon, relayed) == [(3,)]
+    if site.kind == "ledger":
+        with Ledger(site.app) as app:
+            app.settle(app.find("key", "running").id, 5)
+            with app.hold("key", 7) as hold:
+                hold.settle(6)
+            assert app.balance("key").spent == 8
+
+    def still_open():
+        return [reference for reference, state in states(site.owner, by="idempotency_key").items() if state == "held"]
+
+    with Daemon(site.daemon, env={"HOLDKEEPER_AUDIT_RELAY": "true"}):
+        wait_until(lambda: still_open() == (["job:lapsed"] if site.kind == "ledger" else []))  # a policy covers it
+        wait_until(lambda: sql(site.daemon, relayed) == sql(site.daemon, "SELECT seq FROM holdkeeper.chain_head"))
+    holdkeeper(site.daemon, "check")
+
+
+def test_an_upgrade_names_a_table_that_an_orm_has_dropped(site):
+    sql(site.owner, "DROP TABLE cost_ledger CASCADE")
+    with pytest.raises(SchemaError, match=r"lost .*cost_ledger.*backup"):
+        migrated(site.owner)
+    assert sql(site.owner, "SELECT version FROM holdkeeper.installation") == [(1,)]
