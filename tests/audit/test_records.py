@@ -168,3 +168,8 @@ def test_sealers_take_turns_when_the_default_isolation_is_serializable(url):
             second = pool.submit(seal, database)
             wait_until(lambda: sql(url, waiting))
         assert second.result().chain == chain(url)[2]["chain"]
+
+
+def test_a_records_fields_are_stated_in_the_order_that_the_hash_needs(any_url):
+    keys = [key for (key,) in sql(any_url, "SELECT json_object_keys(holdkeeper.record_fields(NULL))")]
+    assert keys == sorted(set(keys)) and "kind" in keys

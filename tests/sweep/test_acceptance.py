@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 from support import holdkeeper_json, sql
-from support.holds import in_state, is_gateway, seed
+from support.holds import hold_table, in_state, is_gateway, seed
 from support.sweeping import (
     STAGES,
     Gate,
@@ -23,7 +23,7 @@ from holdkeeper import Ledger
 
 
 def rows(url, ids):
-    return sql(url, "SELECT xmin::text, * FROM cost_ledger_hold WHERE id = ANY (%s) ORDER BY id", ids)
+    return sql(url, f"SELECT xmin::text, * FROM {hold_table(url)} WHERE id = ANY (%s) ORDER BY id", ids)
 
 
 def test_ac1_lapsed_holds_expire_with_chained_records_and_spend_is_unchanged(any_url):

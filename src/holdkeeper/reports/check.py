@@ -14,16 +14,13 @@ _MOST_LISTED = 100
 
 _MISMATCHES = f"""
     WITH record AS (
-        SELECT seq AS place, substr(extra ->> 'kind', 4) AS kind, extra ->> 'tenant_id' AS tenant,
-               extra -> 'also' AS also,
+        SELECT place, substr(extra ->> 'kind', 4) AS kind, extra ->> 'tenant_id' AS tenant, extra -> 'also' AS also,
                coalesce((extra ->> 'held_change_usd')::numeric, -(extra ->> 'refund_amount_usd')::numeric) AS held,
                (extra ->> 'charge_usd')::numeric AS charge, (extra ->> 'amount_usd')::numeric AS amount,
                extra -> 'budget' AS budget
-        FROM holdkeeper.audit WHERE extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed')
-        UNION ALL
-        SELECT (SELECT seq FROM holdkeeper.chain_head) + id, kind, tenant_id, to_jsonb(also), held_change, charge,
-               amount, budget::jsonb
-        FROM holdkeeper.audit_pending
+        FROM (SELECT seq AS place, extra FROM holdkeeper.audit
+              UNION ALL SELECT (SELECT seq FROM holdkeeper.chain_head) + id, extra FROM holdkeeper.unsealed) every
+        WHERE extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed')
     ), recorded AS MATERIALIZED (
         SELECT tenant, also, sum(held) AS held, sum(charge) AS charge,
                sum(charge) FILTER (WHERE kind = 'spend_adjusted') AS adjusted,

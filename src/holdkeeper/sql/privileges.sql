@@ -12,7 +12,8 @@ DECLARE
     triggers CONSTANT text[] := '{complete_inserted_hold, count_inserted_holds}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
-        '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach}';
+        '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach,
+        amount_text, time_text, nanoseconds, record_fields}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;
@@ -81,7 +82,7 @@ BEGIN
             SELECT oid::regprocedure AS signature FROM pg_proc
             WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (
                 for_reading || for_both || CASE WHEN granted = ANY (apps) THEN for_apps END
-                || CASE WHEN granted = ANY (daemons) THEN for_daemons || '{sweep}' END)
+                || CASE WHEN granted = ANY (daemons) THEN for_daemons || '{sweep, try_expiry}' END)
         LOOP
             EXECUTE format('GRANT EXECUTE ON ROUTINE %s TO %s', routine.signature, granted);
         END LOOP;

@@ -1,4 +1,4 @@
--- The sealer. It runs inside the server so that no client can forge a link, or stall while it holds the head.
+-- The sealer. It runs inside the server so that no client can forge a record, or stall while it has the head locked.
 
 CREATE OR REPLACE FUNCTION holdkeeper.refuse_edit() RETURNS trigger
 LANGUAGE plpgsql AS $$
@@ -9,6 +9,32 @@ END $$;
 CREATE OR REPLACE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON holdkeeper.audit
     FOR EACH STATEMENT EXECUTE FUNCTION holdkeeper.refuse_edit();
 
+-- Removes the oldest pending changes, and returns their records in order. `extra` is the exact text that is hashed.
+-- The file's name ends with `expired_hold_id` where there is one, and otherwise with the record's seq.
+CREATE OR REPLACE FUNCTION holdkeeper.take_pending(most_changes integer)
+RETURNS TABLE (ts_ns bigint, extra text, path_start text, expired_hold_id uuid) LANGUAGE sql AS $$
+    WITH taken AS (
+        DELETE FROM holdkeeper.audit_pending pending
+        WHERE id = ANY (ARRAY(SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes))
+        RETURNING id, kind, hold_id, holdkeeper.nanoseconds(at) AS ts_ns,
+                  json_strip_nulls(holdkeeper.record_fields(pending))::text AS extra,
+                  regexp_replace(left(coalesce(tenant_id, 'all'), 64) COLLATE "C", '[^A-Za-z0-9]', '-', 'g') AS slug
+    ), staged AS (
+        -- One stored expiry becomes three records. The last can exist only because the expiry committed.
+        SELECT kind || stage AS kind, slug, CASE WHEN kind = 'hold_expired' THEN hold_id END AS expired_hold_id,
+               CASE WHEN stage = '_completed' THEN greatest(ts_ns, holdkeeper.nanoseconds(holdkeeper.clock()))
+                    ELSE ts_ns END AS ts_ns,
+               CASE WHEN stage = '' THEN extra
+                    ELSE replace(extra, '"kind":"ai.hold_expired', '"kind":"ai.hold_expired' || stage) END AS extra
+        FROM (SELECT * FROM taken ORDER BY id) ordered,
+             unnest(CASE WHEN kind = 'hold_expired' THEN '{_started,"",_completed}'::text[] ELSE '{""}' END) stage
+    )
+    SELECT ts_ns, extra,
+           concat('memories/decisions/ai-invocations/', ts_ns / 1000000, '_', slug, '_', replace(kind, '_', '-'), '_'),
+           expired_hold_id
+    FROM staged
+$$;
+
 -- Moves the oldest pending changes into the chain, and returns its head.
 -- `upto` is the newest change that had committed when the caller began; `more` says that some of those remain.
 CREATE OR REPLACE FUNCTION holdkeeper.seal(
@@ -16,85 +42,36 @@ CREATE OR REPLACE FUNCTION holdkeeper.seal(
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$  -- or sealers whose clients have given up would pile up
 DECLARE
     most_changes CONSTANT integer := 2000;
+    taken record;
+    last holdkeeper.audit;
     sealed holdkeeper.audit[] := '{}';
-    entry record;
-    link holdkeeper.audit;
-    path text;
-    prev_chain text;
 BEGIN
     upto := coalesce(upto, (SELECT max(id) FROM holdkeeper.audit_pending), 0);
     -- The row lock is a write, so this commit also flushes whatever was committed without waiting before it.
     PERFORM holdkeeper.commit_durably();
-    SELECT head.seq, head.chain INTO STRICT seq, chain FROM holdkeeper.chain_head head FOR UPDATE;
+    SELECT head.seq, head.chain INTO STRICT last.seq, last.chain FROM holdkeeper.chain_head head FOR UPDATE;
 
-    FOR entry IN
-        WITH taken AS (
-            DELETE FROM holdkeeper.audit_pending
-            WHERE id = ANY (ARRAY(SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes))
-            RETURNING *
-        ), spelled AS MATERIALIZED (
-            SELECT id, kind, hold_id, (extract(epoch FROM at) * 1000000)::bigint AS ts_us,
-                   regexp_replace(left(coalesce(tenant_id, 'all'), 64) COLLATE "C", '[^A-Za-z0-9]', '-', 'g') AS slug,
-                   -- The text that is hashed: keys in sorted order, no spaces. "kind" goes between the halves.
-                   concat(
-                       '"actor":' || to_json(actor)::text || ',',
-                       '"also":' || to_json(nullif(also, '{}'))::text || ',',
-                       '"amount_usd":"' || holdkeeper.amount_text(amount) || '",',
-                       '"budget":' || json_strip_nulls(budget)::text || ',',
-                       '"charge_usd":"' || holdkeeper.amount_text(charge) || '",',
-                       '"expired_hold_ids":' || to_json(expired_hold_ids)::text || ',',
-                       '"expires_at":"' || holdkeeper.time_text(expires_at) || '",',
-                       CASE WHEN kind <> 'hold_expired'
-                            THEN '"held_change_usd":"' || holdkeeper.amount_text(held_change) || '",' END,
-                       '"hold_id":"' || hold_id::text || '",'
-                   ) AS before_kind,
-                   concat(
-                       ',"policy":' || to_json(policy)::text,
-                       ',"prefix":' || to_json(prefix)::text,
-                       CASE WHEN kind = 'hold_expired'
-                            THEN ',"refund_amount_usd":"' || holdkeeper.amount_text(-held_change) || '"' END,
-                       ',"role":' || to_json(role)::text,
-                       ',"state":' || to_json(state)::text,
-                       ',"tenant_id":' || to_json(tenant_id)::text,
-                       ',"tick_id":' || to_json(tick_id)::text
-                   ) AS after_kind
-            FROM taken ORDER BY id
-        )
-        -- One stored expiry becomes three records. The last can exist only because the expiry committed.
-        SELECT kind || stage.suffix AS kind, slug,
-               CASE WHEN kind = 'hold_expired' THEN hold_id END AS expired_hold_id,
-               CASE WHEN stage.suffix = '_completed'
-                    THEN greatest(ts_us, (extract(epoch FROM holdkeeper.clock()) * 1000000)::bigint)
-                    ELSE ts_us END AS ts_us,
-               concat('{', before_kind, '"kind":"ai.', kind, stage.suffix, '"', after_kind, '}') AS extra
-        FROM spelled,
-             unnest(CASE WHEN kind = 'hold_expired' THEN '{_started,"",_completed}'::text[] ELSE '{""}' END)
-                 AS stage(suffix)
-    LOOP
-        seq := seq + 1;
-        prev_chain := chain;
-        path := concat('memories/decisions/ai-invocations/', entry.ts_us / 1000, '_', entry.slug, '_',
-                       replace(entry.kind, '_', '-'), '_', coalesce(entry.expired_hold_id::text, seq::text), '.md');
-        chain := encode(sha256(convert_to(concat(
-            '{"extra":', entry.extra, ',"op":"put","path":"', path, '","prev_chain":"', prev_chain,
-            '","seq":', seq, ',"ts_ns":', entry.ts_us * 1000, '}'
-        ), 'UTF8') || decode(prev_chain, 'hex')), 'hex');
-        link.seq := seq;
-        link.ts_ns := entry.ts_us * 1000;
-        link.op := 'put';
-        link.path := path;
-        link.extra := entry.extra::jsonb;
-        link.prev_chain := prev_chain;
-        link.chain := chain;
-        sealed := array_append(sealed, link);
+    last.op := 'put';
+    FOR taken IN SELECT * FROM holdkeeper.take_pending(most_changes) LOOP
+        last.seq := last.seq + 1;
+        last.ts_ns := taken.ts_ns;
+        last.path := taken.path_start || coalesce(taken.expired_hold_id::text, last.seq::text) || '.md';
+        last.extra := taken.extra::jsonb;
+        last.prev_chain := last.chain;
+        last.chain := encode(sha256(convert_to(concat(
+            '{"extra":', taken.extra, ',"op":"', last.op, '","path":"', last.path, '","prev_chain":"', last.prev_chain,
+            '","seq":', last.seq, ',"ts_ns":', last.ts_ns, '}'
+        ), 'UTF8') || decode(last.prev_chain, 'hex')), 'hex');
+        sealed := array_append(sealed, last);
     END LOOP;
 
-    more := false;
-    IF FOUND THEN
+    IF sealed <> '{}' THEN
         INSERT INTO holdkeeper.audit (seq, ts_ns, op, path, extra, prev_chain, chain)
         SELECT new.seq, new.ts_ns, new.op, new.path, new.extra, new.prev_chain, new.chain FROM unnest(sealed) new;
-        UPDATE holdkeeper.chain_head SET seq = seal.seq, chain = seal.chain;
-        more := cardinality(sealed) >= most_changes
-            AND coalesce((SELECT min(id) FROM holdkeeper.audit_pending) <= upto, false);
+        UPDATE holdkeeper.chain_head SET seq = last.seq, chain = last.chain;
     END IF;
+    seq := last.seq;
+    chain := last.chain;
+    more := cardinality(sealed) >= most_changes
+        AND coalesce((SELECT min(id) FROM holdkeeper.audit_pending) <= upto, false);
 END $$;

@@ -27,26 +27,54 @@ END $$;
 CREATE OR REPLACE TRIGGER complete_inserted_hold BEFORE INSERT ON holdkeeper.hold
     FOR EACH ROW WHEN (NEW.by_hand) EXECUTE FUNCTION holdkeeper.complete_inserted_hold();
 
--- Once for a statement, so that a bulk insert writes each budget's row once.
+-- Once for a statement, so that a bulk insert writes each budget's row once for many holds.
 CREATE OR REPLACE FUNCTION holdkeeper.count_inserted_holds() RETURNS trigger
 LANGUAGE plpgsql AS $$
+DECLARE
+    names text[];
+    call holdkeeper.call;
+    hold holdkeeper.hold;
+    changes holdkeeper.change[] := '{}';
 BEGIN
     PERFORM FROM inserted WHERE by_hand LIMIT 1;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
-    INSERT INTO holdkeeper.budget (tenant_id, held)
-    SELECT name COLLATE "C", sum(holdkeeper.reserved(hold::holdkeeper.hold))
-    FROM inserted hold, unnest(holdkeeper.budgets_of(hold::holdkeeper.hold)) name
-    WHERE by_hand GROUP BY 1 ORDER BY 1
-    ON CONFLICT (tenant_id) DO UPDATE SET held = budget.held + excluded.held;
+    names := ARRAY(SELECT DISTINCT unnest(tenant_id || also) COLLATE "C" FROM inserted WHERE by_hand ORDER BY 1);
+    -- This locks the budgets in order, and gives each unknown tenant a row to total its holds.
+    INSERT INTO holdkeeper.budget (tenant_id) SELECT unnest(names)
+    ON CONFLICT (tenant_id) DO UPDATE SET held = budget.held WHERE false;
 
-    INSERT INTO holdkeeper.audit_pending
-        (at, kind, actor, role, tenant_id, also, hold_id, state, amount, held_change, charge, expires_at)
-    SELECT holdkeeper.clock(), 'hold_reserved', 'insert', session_user, tenant_id, also, id, state, estimated_usd,
-           holdkeeper.reserved(hold::holdkeeper.hold), 0, expires_at
-    FROM inserted hold WHERE by_hand AND state = 'held';
+    call.op := 'reserve';
+    call.actor := 'insert';
+    FOR hold IN SELECT * FROM inserted WHERE by_hand AND state = 'held' LOOP
+        call.amount := hold.estimated_usd;
+        changes := array_append(changes, holdkeeper.change_of(call, 'hold_reserved', NULL, hold));
+        IF cardinality(changes) = 1000 THEN
+            PERFORM holdkeeper.post_all(changes, holdkeeper.clock());
+            changes := '{}';
+        END IF;
+    END LOOP;
+    PERFORM holdkeeper.post_all(changes, holdkeeper.clock());
     RETURN NULL;
+END $$;
+
+-- Their budgets are locked already.
+CREATE OR REPLACE FUNCTION holdkeeper.post_all(changes holdkeeper.change[], at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    names CONSTANT text[] := ARRAY(SELECT DISTINCT unnest(budgets) FROM unnest(changes));
+    locked holdkeeper.budget[] := ARRAY(
+        SELECT (SELECT budget FROM holdkeeper.budget WHERE tenant_id = name) FROM unnest(names) name);
+    change holdkeeper.change;
+    name text;
+BEGIN
+    FOREACH change IN ARRAY changes LOOP
+        FOREACH name IN ARRAY change.budgets LOOP
+            locked[array_position(names, name)] := holdkeeper.posted(locked[array_position(names, name)], change);
+        END LOOP;
+    END LOOP;
+    PERFORM holdkeeper.save_changes(changes, locked, names, at);
 END $$;
 
 CREATE OR REPLACE TRIGGER count_inserted_holds AFTER INSERT ON holdkeeper.hold

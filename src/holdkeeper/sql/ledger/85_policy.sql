@@ -3,7 +3,7 @@
 -- Applies verdicts, each with `op` (settle or release), `hold_id`, `amount` and `seen_version`, and returns one row
 -- for each, in order. A dry run takes no lock and writes nothing.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_verdicts(
-    verdicts json, policy text, dry_run boolean, patience_ms integer, stuck text
+    verdicts json, policy text, dry_run boolean, lock_wait_ms integer, wait_for text
 ) RETURNS TABLE (status text, message text) LANGUAGE plpgsql AS $$
 DECLARE
     -- Rebuilt field by field, since a daemon's role may give verdicts but make no other ledger call.
@@ -15,11 +15,11 @@ DECLARE
 BEGIN
     IF dry_run THEN
         RETURN QUERY
-            SELECT coalesce((SELECT (holdkeeper.step(call, NULL, holdkeeper.clock(), hold)).status
+            SELECT coalesce((SELECT (holdkeeper.step(call, hold, NULL, holdkeeper.clock())).status
                              FROM holdkeeper.hold hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
             FROM json_populate_recordset(NULL::holdkeeper.call, batch) call;
     ELSE
-        RETURN QUERY SELECT result.status, result.message FROM holdkeeper.apply(batch, patience_ms, stuck, NULL) result;
+        RETURN QUERY SELECT result.status, result.message FROM holdkeeper.apply(batch, lock_wait_ms, wait_for, NULL) result;
     END IF;
 END $$;
 

@@ -1,5 +1,28 @@
 -- What users and reports read.
 
+-- Its first columns are those of a call's result.
+CREATE OR REPLACE VIEW holdkeeper.holds AS
+SELECT id AS hold_id, tenant_id AS tenant, also, idempotency_key AS reference, estimated_usd AS amount, charged, state,
+       created_at AS held_at, expires_at, coalesce(settled_at, reconciled_at) AS settled_at, refund_reason, metadata,
+       ttl_seconds, (SELECT holdkeeper.clock()) AS at,
+       holdkeeper.reserved(hold) AS reserved, holdkeeper.net_cost(hold) AS net_cost, version,
+       (SELECT prefix FROM holdkeeper.policy WHERE holdkeeper.is_covered(hold, ARRAY[prefix])
+        ORDER BY length(prefix) DESC LIMIT 1) AS covered_by
+FROM holdkeeper.hold hold;
+
+-- Every budget in its current period.
+CREATE OR REPLACE VIEW holdkeeper.budgets AS
+SELECT stored.tenant_id AS tenant, trim_scale(budget.cap) AS cap, trim_scale(budget.spent) AS spent,
+       trim_scale(budget.held) AS held, trim_scale(holdkeeper.available(budget)) AS available,
+       holdkeeper.day_start(budget, budget.first_day) AS period_start,
+       holdkeeper.day_start(budget, budget.end_day) AS resets_at,
+       stored.period, stored.timezone, stored.prepaid, stored.also
+FROM holdkeeper.budget stored, holdkeeper.in_period(stored, (SELECT holdkeeper.clock())) budget
+WHERE stored.defined;
+
+CREATE OR REPLACE VIEW holdkeeper.daily_spend AS
+SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM holdkeeper.daily_total;
+
 CREATE OR REPLACE VIEW holdkeeper.charges AS
 SELECT at, tenant_id, also, amount, kind, hold_id, reference FROM holdkeeper.charge;
 

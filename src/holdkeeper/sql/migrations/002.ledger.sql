@@ -41,5 +41,11 @@ END $$;
 -- Each budget's spend is summed afresh at its next use. Writing the rows also fails any call from an older snapshot.
 UPDATE holdkeeper.budget SET end_day = '-infinity';
 
+-- These types now belong with the functions that use them.
+DROP TYPE IF EXISTS holdkeeper.call CASCADE;
+DROP TYPE IF EXISTS holdkeeper.change CASCADE;
+
 -- Version 1's functions that are gone, or have other arguments.
-DROP FUNCTION IF EXISTS holdkeeper.apply(json, integer, text), holdkeeper.apply_one(json);
+DROP FUNCTION IF EXISTS
+    holdkeeper.apply, holdkeeper.apply_one, holdkeeper.apply_verdicts, holdkeeper.set_budget, holdkeeper.lock_budgets,
+    holdkeeper.wait_for_budget;

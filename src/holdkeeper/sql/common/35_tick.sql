@@ -1,0 +1,110 @@
+-- One tick. A procedure that commits cannot have its owner's rights, so these two run with their caller's.
+
+-- Tries one hold, and says how that went:
+--   expired, skipped
+--   budget_locked           `detail` names the budget
+--   failed, lock_timed_out  `detail` is the error, and the failure is noted
+--   cancelled
+-- It first waits up to `budget_wait_ms` for the hold's budgets. `other_wait_ms` is for a lock that a host's trigger wants.
+CREATE OR REPLACE FUNCTION holdkeeper.try_expiry(
+    hold_id uuid, tick_id text, renewable_before timestamptz, budget_wait_ms integer, other_wait_ms integer,
+    OUT outcome text, OUT detail text
+) LANGUAGE plpgsql AS $$
+DECLARE
+    ignored text;
+BEGIN
+    -- A deferred trigger would otherwise fail at the commit, where nothing can catch it.
+    SET CONSTRAINTS ALL IMMEDIATE;
+    ignored := set_config('lock_timeout', other_wait_ms::text, true);
+    IF budget_wait_ms > 0 THEN
+        PERFORM holdkeeper.wait_for_budgets(hold_id, budget_wait_ms);
+    END IF;
+    outcome := CASE WHEN holdkeeper.expire_hold(hold_id, tick_id, renewable_before) THEN 'expired' ELSE 'skipped' END;
+EXCEPTION
+    WHEN SQLSTATE 'HK001' THEN
+        outcome := 'budget_locked';
+        GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
+    WHEN query_canceled THEN
+        outcome := 'cancelled';
+    WHEN OTHERS OR assert_failure THEN
+        outcome := CASE WHEN SQLSTATE = '55P03' THEN 'lock_timed_out' ELSE 'failed' END;
+        detail := SQLERRM;
+        PERFORM holdkeeper.note_expiry_failure(hold_id, detail);
+END $$;
+
+-- Each hold commits by itself without waiting for the disk; the seal at the end flushes them all at once.
+-- The procedure can outlive its client, so it stops by itself after `most_seconds`. A cancel ends it early, in order.
+CREATE OR REPLACE PROCEDURE holdkeeper.sweep(
+    tick_id text, renewable_before timestamptz, most_seconds double precision,
+    INOUT expired uuid[] DEFAULT NULL, INOUT failures jsonb DEFAULT NULL, INOUT was_full boolean DEFAULT NULL,
+    INOUT seal_upto bigint DEFAULT NULL, INOUT seal_more boolean DEFAULT NULL,
+    INOUT head_seq bigint DEFAULT NULL, INOUT head_chain text DEFAULT NULL
+) LANGUAGE plpgsql AS $$
+DECLARE
+    most_attempts CONSTANT integer := 500;
+    cutoff CONSTANT timestamptz := holdkeeper.clock();
+    stop_at timestamptz;
+    wait_left_ms double precision := 900;  -- for budgets, in the whole tick
+    other_wait_ms integer := 256;          -- halved each time that it runs out
+    locked_budgets text[] := '{}';
+    attempts integer := 0;
+    wanted integer;
+    chosen uuid[];
+    hold_id uuid;
+    tried record;
+    wait_began timestamptz;
+    ignored text;
+BEGIN
+    expired := '{}';
+    failures := '{}';
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- and AND CHAIN keeps it so
+    SET LOCAL search_path = pg_catalog, pg_temp;  -- after each commit, since a procedure can have no SET clause
+    stop_at := clock_timestamp() + most_seconds * interval '1 s';
+
+    <<rounds>> LOOP
+        wanted := most_attempts - attempts;
+        ignored := set_config('synchronous_commit', 'off', true);
+        chosen := holdkeeper.choose_lapsed(wanted, cutoff, renewable_before, locked_budgets);
+        was_full := coalesce(was_full, cardinality(chosen) = most_attempts);
+
+        FOREACH hold_id IN ARRAY chosen LOOP
+            COMMIT AND CHAIN;
+            SET LOCAL search_path = pg_catalog, pg_temp;
+            ignored := set_config('synchronous_commit', 'off', true);
+            EXIT rounds WHEN clock_timestamp() > stop_at;
+            tried := holdkeeper.try_expiry(hold_id, tick_id, renewable_before, 0, other_wait_ms);
+            IF tried.outcome = 'budget_locked' AND tried.detail <> ALL (locked_budgets) AND wait_left_ms >= 1 THEN
+                -- A share of what is left, so that budgets locked for long leave some for busy ones.
+                wait_began := clock_timestamp();
+                tried := holdkeeper.try_expiry(
+                    hold_id, tick_id, renewable_before, ceil(wait_left_ms / 4)::integer, other_wait_ms);
+                wait_left_ms := wait_left_ms - 1000 * extract(epoch FROM clock_timestamp() - wait_began);
+            END IF;
+
+            IF tried.outcome = 'expired' THEN
+                expired := array_append(expired, hold_id);
+                attempts := attempts + 1;
+            ELSIF tried.outcome = 'budget_locked' AND tried.detail <> ALL (locked_budgets) THEN
+                locked_budgets := locked_budgets || tried.detail;
+            ELSIF tried.outcome IN ('failed', 'lock_timed_out') THEN
+                failures := failures || jsonb_build_object(hold_id, tried.detail);
+                attempts := attempts + 1;
+                other_wait_ms := CASE tried.outcome WHEN 'failed' THEN other_wait_ms ELSE (other_wait_ms + 1) / 2 END;
+            ELSIF tried.outcome = 'cancelled' THEN
+                EXIT rounds;
+            END IF;
+        END LOOP;
+        COMMIT AND CHAIN;
+        SET LOCAL search_path = pg_catalog, pg_temp;
+        -- Go round again only to refill the places of skipped holds.
+        EXIT WHEN attempts = most_attempts OR cardinality(chosen) < wanted;
+    END LOOP;
+
+    expired := ARRAY(SELECT id FROM unnest(expired) id ORDER BY id);
+    ignored := set_config('synchronous_commit', 'off', true);
+    PERFORM holdkeeper.finish_tick(tick_id, expired);
+    COMMIT AND CHAIN;
+    SET LOCAL search_path = pg_catalog, pg_temp;
+    SELECT * INTO seal_upto, seal_more, head_seq, head_chain FROM holdkeeper.seal();
+END $$;

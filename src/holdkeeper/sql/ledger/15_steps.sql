@@ -1,0 +1,156 @@
+-- The table of hold states: how each call changes a hold that exists. Budgets follow from the difference that it makes.
+
+DROP TYPE IF EXISTS holdkeeper.effect CASCADE;
+CREATE TYPE holdkeeper.effect AS (
+    status  text,
+    message text,
+    kind    text,            -- of the audit record that is due, if any
+    hold    holdkeeper.hold  -- as the call leaves it, with a higher version if it is to be stored
+);
+
+-- `budgets` are those that a reserve would count against now.
+CREATE OR REPLACE FUNCTION holdkeeper.step(call holdkeeper.call, hold holdkeeper.hold, budgets text[], at timestamptz)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    is_open CONSTANT boolean := hold.state = 'held';
+    refused text;
+BEGIN
+    IF call.seen_version IS NOT NULL THEN
+        refused := CASE WHEN NOT is_open THEN 'already_closed' WHEN hold.version <> call.seen_version THEN 'changed' END;
+    ELSIF NOT is_open AND call.op IN ('reserve', 'heartbeat', 'resize') THEN
+        refused := 'hold_closed';
+    END IF;
+    IF refused IS NOT NULL THEN
+        RETURN holdkeeper.unchanged(hold, refused, format('Hold %s is %s.', hold.id, hold.state));
+    END IF;
+
+    CASE call.op
+    WHEN 'settle' THEN RETURN holdkeeper.step_settle(call, hold, at);
+    WHEN 'heartbeat' THEN RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
+    WHEN 'progress' THEN RETURN holdkeeper.step_progress(call, hold, at);
+    WHEN 'release' THEN RETURN holdkeeper.step_release(call, hold, at);
+    WHEN 'resize' THEN RETURN holdkeeper.step_resize(call, hold);
+    WHEN 'refund' THEN RETURN holdkeeper.step_refund(call, hold);
+    WHEN 'reserve' THEN RETURN holdkeeper.step_reserve_again(call, hold, budgets, at);
+    END CASE;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.unchanged(
+    hold holdkeeper.hold, status text, message text DEFAULT NULL, OUT effect holdkeeper.effect
+) LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    effect.status := status;
+    effect.message := message;
+    effect.hold := hold;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.changed(
+    hold holdkeeper.hold, kind text, status text DEFAULT 'ok', OUT effect holdkeeper.effect
+) LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    hold.version := coalesce(hold.version + 1, 0);
+    effect.status := status;
+    effect.kind := kind;
+    effect.hold := hold;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.renewed(INOUT hold holdkeeper.hold, at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF hold.state = 'held' AND holdkeeper.is_renewable(hold) THEN
+        hold.expires_at := holdkeeper.lease_end(hold.ttl_seconds, at);
+    END IF;
+END $$;
+
+-- A policy's figure leaves `settled_at` unset, so that the worker's own settle can still correct it.
+CREATE OR REPLACE FUNCTION holdkeeper.step_settle(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF hold.settled_at IS NOT NULL THEN
+        RETURN CASE WHEN call.amount = hold.charged THEN holdkeeper.unchanged(hold, 'replayed')
+                    ELSE holdkeeper.unchanged(hold, 'conflict', format(
+                        'Hold %s was settled at %s, not %s.', hold.id, hold.charged, call.amount)) END;
+    END IF;
+    hold.charged := call.amount;
+    hold.actual_usd := call.amount;
+    hold.settled_at := CASE WHEN call.seen_version IS NULL THEN at END;
+    IF hold.state = 'held' THEN
+        hold.state := 'reconciled';
+        hold.reconciled_at := at;
+    END IF;
+    RETURN holdkeeper.changed(hold, 'hold_settled');
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.step_progress(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF hold.settled_at IS NULL AND call.amount > hold.charged THEN
+        hold.charged := call.amount;
+        hold.actual_usd := CASE WHEN hold.actual_usd IS NOT NULL THEN call.amount END;
+        RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), 'hold_progressed');
+    ELSIF hold.state = 'held' THEN
+        RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
+    END IF;
+    RETURN holdkeeper.unchanged(hold, 'ok');
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.step_release(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF hold.state <> 'held' THEN
+        RETURN holdkeeper.unchanged(hold, CASE WHEN hold.state = 'refunded' THEN 'replayed' ELSE 'ok' END);
+    END IF;
+    hold.state := 'refunded';
+    hold.refunded_at := at;
+    hold.refund_reason := coalesce(call.note, CASE WHEN call.seen_version IS NULL THEN 'released' ELSE 'policy' END);
+    RETURN holdkeeper.changed(hold, 'hold_released');
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.step_resize(call holdkeeper.call, hold holdkeeper.hold)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    kind CONSTANT text := CASE WHEN call.amount <> hold.estimated_usd THEN 'hold_resized' END;
+BEGIN
+    hold.estimated_usd := call.amount;
+    RETURN holdkeeper.changed(hold, kind);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.step_refund(call holdkeeper.call, hold holdkeeper.hold)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    refundable CONSTANT numeric := holdkeeper.net_cost(hold);
+    amount CONSTANT numeric := coalesce(call.amount, refundable);
+BEGIN
+    IF hold.state = 'held' THEN
+        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+            'Hold %s is still open; settle or release it before a refund.', hold.id));
+    ELSIF amount > refundable THEN
+        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+            'Hold %s has %s left to refund, not %s.', hold.id, trim_scale(refundable), amount));
+    END IF;
+    hold.given_back := hold.given_back + amount;
+    RETURN holdkeeper.changed(hold, CASE WHEN amount > 0 THEN 'hold_refunded' END);
+END $$;
+
+-- A reserve whose reference names an open hold.
+CREATE OR REPLACE FUNCTION holdkeeper.step_reserve_again(
+    call holdkeeper.call, hold holdkeeper.hold, budgets text[], at timestamptz
+) RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    -- A client that retries after a lost reply finds the id that it chose, and gets its first result.
+    is_own CONSTANT boolean := call.hold_id IS NOT DISTINCT FROM hold.id;
+    difference CONSTANT text := CASE
+        WHEN call.amount <> hold.first_amount THEN format('for %s, not %s', hold.first_amount, call.amount)
+        -- The same request is a replay even if the budgets' own links have changed since.
+        WHEN NOT (hold.first_also @> coalesce(call.also, '{}') AND hold.first_also <@ coalesce(call.also, '{}'))
+         AND NOT (holdkeeper.budgets_of(hold) @> budgets AND holdkeeper.budgets_of(hold) <@ budgets)
+            THEN 'against other budgets'
+        WHEN call.exclusive AND NOT is_own THEN 'by another caller, and it is still open'
+        END;
+BEGIN
+    IF difference IS NOT NULL THEN
+        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+            'Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, difference));
+    END IF;
+    RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL, CASE WHEN is_own THEN 'ok' ELSE 'replayed' END);
+END $$;

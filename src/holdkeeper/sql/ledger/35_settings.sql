@@ -1,0 +1,132 @@
+-- Creating budgets, and changing their settings and links.
+
+-- Why `tenant` cannot count against `also`, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.link_problem(tenant text, also text[], is_new boolean) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    reached text[];
+BEGIN
+    IF NOT is_new THEN
+        INSERT INTO holdkeeper.budget_links (changes) VALUES (1)
+        ON CONFLICT (only_row) DO UPDATE SET changes = budget_links.changes + 1;
+    END IF;
+    reached := holdkeeper.reach(also);
+    IF tenant = ANY (reached) THEN
+        RETURN format('also would make a cycle: %s would count against itself.', to_json(tenant));
+    ELSIF is_new THEN
+        RETURN holdkeeper.count_problem(1 + cardinality(reached));
+    END IF;
+    -- The budgets beneath this one gain the same links, and must stay within the limit too.
+    RETURN (
+        WITH RECURSIVE above(budget, name) AS (
+            SELECT tenant_id, tenant_id FROM holdkeeper.budget b WHERE b.also <> '{}' OR tenant_id = tenant
+            UNION
+            SELECT above.budget, unnest(CASE WHEN tenant_id = tenant THEN link_problem.also ELSE b.also END)
+            FROM above JOIN holdkeeper.budget b ON b.tenant_id = above.name)
+        SELECT holdkeeper.count_problem(max(size)) FROM (SELECT count(*) AS size FROM above GROUP BY budget) sizes);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.settings_problem(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
+RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN old.defined AND new.prepaid <> old.prepaid THEN 'prepaid cannot be changed once a budget exists.'
+        WHEN new.prepaid AND settings ? 'cap' THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
+        WHEN new.prepaid AND new.period <> 'lifetime' THEN 'period must be lifetime for a prepaid budget.'
+        WHEN NOT old.defined AND NOT new.prepaid AND NOT settings ? 'cap'
+            THEN 'A new budget needs a cap (none for unlimited) or prepaid.'
+        WHEN (new.period IN ('day', 'week', 'month', 'lifetime')) IS NOT TRUE
+            THEN 'period must be day, week, month or lifetime.'
+        ELSE coalesce(holdkeeper.amount_problem('cap', coalesce((settings ->> 'cap')::numeric, 0)),
+                      holdkeeper.timezone_problem(new.timezone), holdkeeper.also_problem(new.also))
+    END
+$$;
+
+-- The budget as it is with the fields that `settings` has.
+CREATE OR REPLACE FUNCTION holdkeeper.with_settings(INOUT budget holdkeeper.budget, settings jsonb)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT budget.defined AND (settings ->> 'prepaid')::boolean THEN
+        budget.cap := 0;
+        budget.period := 'lifetime';
+    END IF;
+    budget := jsonb_populate_record(budget, (
+        SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(settings)
+        WHERE key IN ('cap', 'period', 'timezone', 'prepaid', 'also')));
+    budget.defined := true;
+    budget.cap := holdkeeper.rounded(budget.cap);
+    budget.also := ARRAY(SELECT DISTINCT name COLLATE "C" FROM unnest(budget.also) name ORDER BY 1);
+END $$;
+
+-- The refusal of a change from `old` to `new`, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.settings_refusal(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
+RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
+DECLARE
+    problem CONSTANT text := coalesce(
+        holdkeeper.settings_problem(old, new, settings),
+        CASE WHEN NOT new.also <@ old.also THEN holdkeeper.link_problem(new.tenant_id, new.also, NOT old.defined) END);
+    missing text;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN holdkeeper.refusal('invalid_input', problem);
+    END IF;
+    SELECT name INTO missing FROM unnest(new.also) name
+    WHERE NOT EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name AND defined);
+    RETURN CASE WHEN missing IS NOT NULL THEN holdkeeper.unknown_tenant(missing) END;
+END $$;
+
+-- Stores and records new settings. The period may be another now, so its spend is summed afresh at the next use.
+CREATE OR REPLACE FUNCTION holdkeeper.save_settings(new holdkeeper.budget, actor text, at timestamptz)
+RETURNS holdkeeper.budget LANGUAGE sql AS $$
+    INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, tenant_id, budget)
+    VALUES (at, 'budget_set', coalesce(actor, 'application'), session_user, new.tenant_id, json_build_object(
+        'also', new.also, 'cap_usd', holdkeeper.amount_text(new.cap), 'period', new.period,  -- sorted, for the hash
+        'prepaid', new.prepaid, 'timezone', new.timezone));
+    UPDATE holdkeeper.budget SET
+        defined = true, prepaid = new.prepaid, cap = new.cap, period = new.period, timezone = new.timezone,
+        also = new.also, end_day = '-infinity'
+    WHERE tenant_id = new.tenant_id
+    RETURNING budget;
+$$;
+
+-- Creates a budget, or changes the fields that `settings` has. `token` makes a retry harmless, even after a later
+-- change. With `lock_wait_ms`, a longer wait for a lock is an error.
+CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
+    tenant text, settings jsonb, token text, actor text, lock_wait_ms integer, not_after double precision DEFAULT NULL
+) RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
+DECLARE
+    usual_timeout CONSTANT text := current_setting('lock_timeout');
+    old holdkeeper.budget;
+    new holdkeeper.budget;
+    refused holdkeeper.result;
+    at timestamptz;
+BEGIN
+    IF holdkeeper.name_problem('tenant', tenant) IS NOT NULL THEN
+        RETURN holdkeeper.refusal('invalid_input', holdkeeper.name_problem('tenant', tenant));
+    END IF;
+    PERFORM holdkeeper.commit_durably(), set_config('lock_timeout', coalesce(lock_wait_ms::text, usual_timeout), true);
+    INSERT INTO holdkeeper.budget (tenant_id) VALUES (tenant) ON CONFLICT DO NOTHING;
+    SELECT * INTO STRICT old FROM holdkeeper.budget WHERE tenant_id = tenant FOR NO KEY UPDATE;
+    IF holdkeeper.is_late(not_after) THEN
+        RAISE query_canceled USING MESSAGE = 'the call came after its deadline';
+    END IF;
+
+    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
+    VALUES ('set_budget', tenant, token, holdkeeper.clock()) ON CONFLICT DO NOTHING;
+    new := old;
+    IF FOUND THEN
+        new := holdkeeper.with_settings(old, settings);
+        refused := holdkeeper.settings_refusal(old, new, settings);
+        IF refused.status IS NOT NULL THEN
+            RAISE SQLSTATE 'HK002';  -- to take back the new rows and the locks
+        END IF;
+    END IF;
+
+    at := holdkeeper.clock();
+    IF new IS DISTINCT FROM old THEN
+        new := holdkeeper.save_settings(new, actor, at);
+    END IF;
+    PERFORM set_config('lock_timeout', usual_timeout, true);
+    RETURN holdkeeper.answer('ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.in_period(new, at)));
+EXCEPTION WHEN SQLSTATE 'HK002' THEN
+    RETURN refused;
+END $$;

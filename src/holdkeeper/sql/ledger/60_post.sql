@@ -1,0 +1,86 @@
+-- Posting: the one way in which a change reaches budgets, whether from a call, an expiry or a hold inserted by hand.
+-- Whoever posts locks the budgets, takes each through posted() for each of its changes, and calls save_changes().
+
+CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, change holdkeeper.change)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    budget.held := budget.held + change.held_change;
+    IF change.charge <> 0 THEN
+        budget.spent := budget.spent + change.charge;
+    ELSIF change.cap_change <> 0 THEN
+        budget.cap := budget.cap + change.cap_change;
+    END IF;
+END $$;
+
+-- Writes the changes' records and charges, and the budgets as they leave them. `names` are those of the budgets.
+CREATE OR REPLACE FUNCTION holdkeeper.save_changes(
+    changes holdkeeper.change[], budgets holdkeeper.budget[], names text[], at timestamptz
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    change holdkeeper.change;
+    ignored boolean := holdkeeper.record_changes(changes, at);
+BEGIN
+    -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
+    -- The rows all exist. Unlike an UPDATE, this needs no join.
+    INSERT INTO holdkeeper.budget (tenant_id, cap, held, spent, first_day, end_day)
+    SELECT tenant_id, cap, held, spent, first_day, end_day FROM unnest(budgets)
+    ON CONFLICT (tenant_id) DO UPDATE SET (cap, held, spent, first_day, end_day) =
+        (excluded.cap, excluded.held, excluded.spent, excluded.first_day, excluded.end_day);
+
+    FOREACH change IN ARRAY changes LOOP
+        IF change.charge <> 0 THEN
+            RETURN holdkeeper.save_charges(changes, budgets, names, at);
+        END IF;
+    END LOOP;
+    RETURN true;
+END $$;
+
+-- Each charge is stored once, and added to the day's total of each of its budgets.
+CREATE OR REPLACE FUNCTION holdkeeper.save_charges(
+    changes holdkeeper.change[], locked holdkeeper.budget[], names text[], at timestamptz
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    change holdkeeper.change;
+    name text;
+    slot integer;
+    sums numeric[] := '{}';  -- for each of the budgets
+BEGIN
+    FOREACH change IN ARRAY changes LOOP
+        CONTINUE WHEN change.charge = 0;
+        FOREACH name IN ARRAY change.budgets LOOP
+            slot := array_position(names, name);
+            sums[slot] := coalesce(sums[slot], 0) + change.charge;
+        END LOOP;
+    END LOOP;
+
+    INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, reference, day)
+    SELECT at, budgets[1], budgets[2:], trim_scale(charge), op, hold_id, reference,
+           holdkeeper.local_day(locked[array_position(names, budgets[1])], at)
+    FROM unnest(changes) WHERE charge <> 0;
+
+    INSERT INTO holdkeeper.daily_total AS total (tenant_id, period, spent_usd)
+    SELECT names[place], holdkeeper.local_day(locked[place], at), sums[place]
+    FROM generate_subscripts(sums, 1) place WHERE sums[place] <> 0
+    ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = total.spent_usd + excluded.spent_usd;
+    RETURN true;
+END $$;
+
+-- The sweeper has the hold locked already, so it must not wait for a budget: one that is locked raises HK001.
+CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at timestamptz) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    name text;
+    locked holdkeeper.budget;
+    budgets holdkeeper.budget[] := '{}';
+BEGIN
+    FOREACH name IN ARRAY change.budgets LOOP
+        SELECT * INTO locked FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED;
+        IF FOUND THEN
+            budgets := array_append(budgets, holdkeeper.posted(locked, change));
+        -- A hold that was edited by hand may name a budget that does not exist.
+        ELSIF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN
+            RAISE EXCEPTION 'budget is locked' USING ERRCODE = 'HK001', DETAIL = name;
+        END IF;
+    END LOOP;
+    RETURN holdkeeper.save_changes(ARRAY[change], budgets, change.budgets, at);
+END $$;

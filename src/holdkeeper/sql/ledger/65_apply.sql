@@ -1,0 +1,104 @@
+-- A batch from start to end: read the calls, lock their rows, decide each call in turn on copies of those rows in
+-- memory, and write each table once. A single call is a batch of one. Only this function changes the copies.
+
+-- Returns one row for each call, in order. See the locks' file for `lock_wait_ms` and `wait_for`.
+CREATE OR REPLACE FUNCTION holdkeeper.apply_calls(batch json, lock_wait_ms integer, wait_for text)
+RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
+DECLARE
+    ignored boolean := holdkeeper.commit_durably();
+    calls holdkeeper.call[] := holdkeeper.read_calls(batch);
+    -- Budgets are locked first, then holds, and only then is the clock read.
+    budgets holdkeeper.budget[] := holdkeeper.lock_budgets(holdkeeper.budgets_needed(calls), lock_wait_ms, wait_for);
+    targeted record := holdkeeper.find_targets(calls);
+    holds holdkeeper.hold[] := holdkeeper.lock_holds(targeted.hold_ids, lock_wait_ms IS NULL);
+    at CONSTANT timestamptz := holdkeeper.clock();
+    stored_count CONSTANT integer := cardinality(holds);  -- new holds come after these
+    -- The keys of those rows, in the same order.
+    budget_names text[] := '{}';
+    hold_ids uuid[] := '{}';
+    hold_keys text[] := '{}';
+    changes holdkeeper.change[] := '{}';
+    call holdkeeper.call;
+    hold holdkeeper.hold;
+    change holdkeeper.change;
+    own record;
+    decision record;
+    name text;
+    slot integer;
+BEGIN
+    FOR slot IN 1 .. cardinality(budgets) LOOP
+        budgets[slot] := holdkeeper.in_period(budgets[slot], at);
+        budget_names[slot] := (budgets[slot]).tenant_id;
+    END LOOP;
+    FOREACH hold IN ARRAY holds LOOP
+        hold_ids := array_append(hold_ids, hold.id);
+        hold_keys := array_append(hold_keys, holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key));
+    END LOOP;
+
+    FOREACH call IN ARRAY targeted.calls LOOP
+        IF call.problem IS NOT NULL THEN
+            RETURN NEXT holdkeeper.refusal('invalid_input', call.problem);
+            CONTINUE;
+        ELSIF call.target IS NOT NULL AND call.target <> ALL (hold_ids) THEN
+            RETURN NEXT holdkeeper.without_hold(call.target);
+            CONTINUE;
+        END IF;
+        slot := CASE WHEN call.op = 'reserve'
+                     THEN array_position(hold_keys, holdkeeper.reference_key(call.tenant, call.reference))
+                     ELSE array_position(hold_ids, call.target) END;
+        own := holdkeeper.budgets_for(call, holds[slot], budgets, budget_names);
+        IF (own.refusal).status IS NOT NULL THEN
+            RETURN NEXT own.refusal;
+            CONTINUE;
+        END IF;
+
+        decision := holdkeeper.decide(call, holds[slot], own.budgets, own.names, at);
+        RETURN NEXT decision.result;
+        hold := decision.hold;
+        IF hold.id IS NOT NULL THEN
+            slot := coalesce(slot, cardinality(holds) + 1);
+            holds[slot] := hold;
+            hold_ids[slot] := hold.id;
+            hold_keys[slot] := holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key);
+        END IF;
+        change := decision.change;
+        CONTINUE WHEN change.kind IS NULL;
+        changes := array_append(changes, change);
+        FOREACH name IN ARRAY change.budgets LOOP
+            slot := array_position(budget_names, name);
+            budgets[slot] := holdkeeper.posted(budgets[slot], change);
+        END LOOP;
+    END LOOP;
+
+    IF changes <> '{}' THEN
+        ignored := holdkeeper.save_changes(changes, budgets, budget_names, at);
+    END IF;
+    ignored := holdkeeper.save_holds(holds, hold_ids, stored_count);
+END $$;
+
+-- The first `stored_count` are in the table already, and are written if their versions have changed.
+CREATE OR REPLACE FUNCTION holdkeeper.save_holds(holds holdkeeper.hold[], hold_ids uuid[], stored_count integer)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF stored_count > 0 THEN
+        UPDATE holdkeeper.hold SET (
+            estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
+            given_back, settled_at, version
+        ) = (
+            SELECT estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
+                   given_back, settled_at, version
+            FROM unnest(ARRAY[holds[array_position(hold_ids, hold.id)]]))
+        WHERE id = ANY (hold_ids[:stored_count]) AND version <> (holds[array_position(hold_ids, id)]).version;
+    END IF;
+    IF stored_count < cardinality(holds) THEN
+        INSERT INTO holdkeeper.hold (
+            id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
+            refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
+            metadata, version, by_hand)
+        SELECT id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
+               refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
+               metadata, version, by_hand
+        FROM unnest(holds[stored_count + 1:]);
+    END IF;
+    RETURN true;
+END $$;
