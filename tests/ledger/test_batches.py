@@ -11,6 +11,7 @@ from holdkeeper.testing import set_clock
 TABLES = [
     "cost_ledger_hold",
     "(SELECT * FROM cost_ledger WHERE spent_usd <> 0)",  # charges that cancel out in one batch make no row
+    "(SELECT * FROM holdkeeper.quarter_total WHERE spent <> 0)",
     "holdkeeper.budgets",
     "holdkeeper.charge",
     "holdkeeper.receipt",

@@ -120,23 +120,15 @@ def test_a_change_of_period_forgets_nothing(ledger):
     assert ledger.balance("acme") == Balance(100, 15, 0, 85, None, None)
 
 
-def test_a_change_of_time_zone_leaves_past_days_alone(ledger, url):
+def test_a_change_of_time_zone_leaves_the_reports_of_past_days_alone(ledger, url):
     set_clock(ledger, utc("2026-05-15 20:00"))
     spend(ledger, 10)
     assert ledger.set_budget("acme", timezone="Asia/Tokyo").spent == 10
     spend(ledger, 20)
-    assert ledger.set_budget("acme", period="day").spent == 20
+    assert ledger.set_budget("acme", period="day").spent == 30
     days = sql(url, "SELECT period, spent_usd FROM cost_ledger ORDER BY 1")
     assert days == [(date(2026, 5, 15), 10), (date(2026, 5, 16), 20)]
-
-
-def test_money_given_back_counts_on_the_day_it_is_recorded(ledger, url):
-    set_clock(ledger, utc("2026-05-31"))
-    hold = spend(ledger, 30)
-    set_clock(ledger, utc("2026-06-01"))
-    ledger.refund(hold.id, 10, reference="r")
-    assert sql(url, "SELECT spent_usd FROM cost_ledger ORDER BY period") == [(30,), (-10,)]
-    assert figures(ledger) == (-10, 0, 110)
+    assert problems(url) == []
 
 
 @pytest.fixture

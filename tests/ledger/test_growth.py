@@ -46,8 +46,8 @@ def test_reserve_and_settle_read_no_more_rows_as_closed_holds_and_budgets_pile_u
     later = read_by_a_reserve_and_a_settle(connection, ROWS_READ)
     sql(url, "ANALYZE")
     analyzed = read_by_a_reserve_and_a_settle(connection, ROWS_READ)
-    # The very first charge has no row for its day to find, which saves an index entry and a row.
-    assert 0 < max(later, analyzed) <= at_first + 2 < 30
+    # The very first charge has no rows for its day and its quarter to find, which saves an index entry and a row each.
+    assert 0 < max(later, analyzed) <= at_first + 4 < 40
 
 
 def test_an_old_snapshot_slows_calls_until_a_vacuum_and_breaks_nothing(ledger, url, connect):
@@ -71,7 +71,7 @@ def test_an_old_snapshot_slows_calls_until_a_vacuum_and_breaks_nothing(ledger, u
     snapshot.rollback()
 
     def is_back_to_usual():
-        sql(url, "VACUUM holdkeeper.budget, holdkeeper.daily_total")
+        sql(url, "VACUUM holdkeeper.budget, holdkeeper.daily_total, holdkeeper.quarter_total")
         # The margin is for indexes that have grown a level.
         return read_by_a_reserve_and_a_settle(connection, BUFFERS_READ) < 1.5 * usual
 

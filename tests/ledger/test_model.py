@@ -1,6 +1,6 @@
 """Random calls, clock moves and ticks, against a model that keeps no totals and sums a list of charges instead."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -38,6 +38,13 @@ class Budget:
 
 
 @dataclass
+class Charge:
+    budgets: set
+    at: datetime
+    standing: Decimal  # what has not been given back
+
+
+@dataclass
 class Job:
     id: UUID
     budgets: set
@@ -49,6 +56,7 @@ class Job:
     charged: Decimal = 0
     refunded: Decimal = 0
     is_settled: bool = False
+    charges: list = field(default_factory=list)
 
     @property
     def reserved(self):
@@ -84,27 +92,38 @@ class Books(RuleBasedStateMachine):
         assert problems(self.url) == []
         self.postgres.drop_database(self.url)
 
-    def today(self, name):
-        return self.now.astimezone(ZoneInfo(self.budgets[name].timezone)).date()
+    def period_of(self, name, moment):
+        budget = self.budgets[name]
+        return PERIODS[budget.period](moment.astimezone(ZoneInfo(budget.timezone)).date())
+
+    def allows_nothing(self, name):
+        return name != "wallet" and self.budgets[name].cap == 0
 
     def figures(self, name):
-        cap, period = self.budgets[name].cap, PERIODS[self.budgets[name].period]
-        spent = sum(
-            amount for who, day, amount in self.charges if who == name and period(day) == period(self.today(name))
-        )
+        cap, period = self.budgets[name].cap, self.period_of(name, self.now)
+        spent = sum(c.standing for c in self.charges if name in c.budgets and self.period_of(name, c.at) == period)
         held = sum(job.reserved for job in self.holds.values() if name in job.budgets)
-        return cap, spent, held, None if cap is None else cap - spent - held
+        available = None if cap is None else cap - spent - held
+        return cap, spent, held, min(available, 0) if self.allows_nothing(name) else available
 
     def has_room(self, names, amount):
-        return all(available is None or available >= amount for *_, available in map(self.figures, names))
+        fits = all(available is None or available >= amount for *_, available in map(self.figures, names))
+        return fits and not any(map(self.allows_nothing, names))
 
     def charge(self, names, amount):
-        self.charges += [(name, self.today(name), amount) for name in names]
+        self.charges.append(Charge(names, self.now, amount))
+        return self.charges[-1]
 
     def change(self, job, **fields):
         cost = job.cost
         vars(job).update(fields)
-        self.charge(job.budgets, job.cost - cost)
+        if job.cost > cost:
+            job.charges.append(self.charge(job.budgets, job.cost - cost))
+        # The hold's earliest charges stand, as far as its cost reaches.
+        left = job.cost
+        for charge in job.charges:
+            charge.standing = min(charge.standing, left)
+            left -= charge.standing
 
     def pick(self, back):
         return list(self.holds.values())[-1 - back % len(self.holds)]
@@ -193,6 +212,14 @@ class Books(RuleBasedStateMachine):
         if self.is_first(("refund", tenant, str(number)), (job.id, amount), refusal, "refund", job.id, amount):
             self.change(job, refunded=job.refunded + given)
 
+    @has_holds
+    @rule(back=picks, total=amounts, hours=st.sampled_from([1, 9, 24]), share=st.sampled_from([0, 2]))
+    def give_back_later(self, back, total, hours, share):
+        """Chance alone seldom puts the end of a period between a charge and its give-back."""
+        self.progress(back, total)
+        self.wait(hours * 3600, ticks=False)
+        self.settle(back, self.pick(back).charged // share if share else Decimal(0))
+
     @rule(tenant=tenants, amount=amounts, sign=signs, number=picks)
     def adjust(self, tenant, amount, sign, number):
         if self.is_first(("adjust", tenant, str(number)), sign * amount, None, "adjust", tenant, sign * amount):
@@ -208,9 +235,9 @@ class Books(RuleBasedStateMachine):
         fields=st.fixed_dictionaries(
             {},
             optional={
-                "cap": st.sampled_from([20, 100, None]),
+                "cap": st.sampled_from([20, 100, 100, None, 0]),
                 "period": st.sampled_from(sorted(PERIODS)),
-                "timezone": st.sampled_from(["UTC", "Pacific/Kiritimati", "America/Los_Angeles"]),
+                "timezone": st.sampled_from(["UTC", "Pacific/Kiritimati", "America/Los_Angeles", "Asia/Kathmandu"]),
             },
         ),
     )

@@ -94,8 +94,13 @@ def test_no_stored_row_changes(site):
     assert not holdkeeper_json(site.owner, "migrate")["changed"]
 
 
-def test_balances_and_holds_read_the_same(site, ledger):
-    assert balances(site, ledger) == site.before.balances
+def test_balances_and_holds_read_the_same_but_for_room_that_was_never_there(site, ledger):
+    corrected = {
+        "refunded next day": {"spent": "0", "available": "100"},
+        "moved zone": {"spent": "100", "available": "0"},
+    }
+    assert [site.before.balances[name]["available"] for name in corrected] == ["180", "100"]
+    assert balances(site, ledger) == {name: old | corrected.get(name, {}) for name, old in site.before.balances.items()}
     assert [as_json(ledger.get(hold["id"])) for hold in site.before.holds] == site.before.holds
     assert problems(site.app) == []
 
@@ -135,6 +140,15 @@ def test_the_catalog_is_that_of_a_fresh_install(postgres, site):
         sql(fresh.grant().owner, hosts_own)
         migrated(site.owner)
         assert catalog(site) == catalog(fresh)
+
+
+def test_a_give_back_finds_the_charges_from_before_the_upgrade(site, ledger):
+    spent = {name: ledger.balance(name).spent for name in ("key", "org", "wallet")}
+    for hold in site.before.holds:
+        if hold["metadata"] == {"model": "é"}:  # of 1 today, 2 yesterday, 21 this month and 46 last month
+            ledger.refund(hold["id"])
+    assert [round(before - ledger.balance(name).spent) for name, before in spent.items()] == [1, 24, 70]
+    assert problems(site.app) == []
 
 
 def test_the_hosts_key_trigger_view_and_grants_still_work(site, ledger):

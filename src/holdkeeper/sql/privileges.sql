@@ -13,7 +13,7 @@ DECLARE
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
         '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach,
-        amount_text, time_text, nanoseconds, record_fields}';
+        allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from datetime import datetime, timedelta
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from hashlib import sha256
 from zoneinfo import ZoneInfo
@@ -12,36 +12,69 @@ from chaos.auditor.findings import CLOCK_SLACK_SECONDS
 
 class Budget:
     def __init__(self):
-        self.cap, self.held = Decimal(0), Decimal(0)
+        self.cap, self.held, self.allows_nothing = Decimal(0), Decimal(0), False
         self.period, self.zone = "lifetime", ZoneInfo("UTC")
-        self.spent_by_day = defaultdict(Decimal)
+        self.spent_by_day = defaultdict(Decimal)  # for reports, by the day of recording
         self.changed_at = 0
+        self._counted_by_minute = defaultdict(Decimal)  # against the cap, whatever its zone and period become
 
     def configure(self, settings):
         self.period, self.zone = settings["period"], ZoneInfo(settings["timezone"])
         if not settings["prepaid"]:
             self.cap = Decimal(settings.get("cap_usd", "Infinity"))
+            self.allows_nothing = self.cap == 0
 
     def day(self, at):
         return datetime.fromtimestamp(at, self.zone).date()
 
-    def room(self, at):
+    def count(self, at, amount):
+        self._counted_by_minute[at // 60 * 60] += amount
+
+    def spent(self, at):
         today = self.day(at)
         days_back = {"day": 0, "week": today.weekday(), "month": today.day - 1, "lifetime": 10_000}[self.period]
-        first = today - timedelta(days_back)
-        return self.cap - self.held - sum(spent for day, spent in self.spent_by_day.items() if day >= first)
+        start = datetime.combine(today - timedelta(days_back), time(), self.zone).timestamp()
+        return sum(amount for minute, amount in self._counted_by_minute.items() if minute >= start)
+
+    def room(self, at):
+        return Decimal("-Infinity") if self.allows_nothing else self.cap - self.held - self.spent(at)
+
+
+class Charges:
+    """What stands of each hold's charges. A give-back takes from the latest, and counts when those were made."""
+
+    def __init__(self):
+        self._by_hold = defaultdict(list)
+
+    def dated(self, hold_id, at, charge):
+        """The times at which a charge counts, with its part at each."""
+        if not charge or not hold_id:
+            return [(at, charge)]
+        standing, parts = self._by_hold[hold_id], []
+        if charge > 0:
+            standing.append((at, charge))
+            return [(at, charge)]
+        while charge < 0 and standing:
+            charged_at, amount = standing.pop()
+            parts.append((charged_at, max(charge, -amount)))
+            charge += amount
+        if charge > 0:
+            standing.append((charged_at, charge))
+        return parts
 
 
 def check_chain(connection, findings):
-    budgets = defaultdict(Budget)
+    budgets, charges = defaultdict(Budget), Charges()
     for record in _linked_records(connection, findings):
         if "tenant_id" in record["extra"]:
-            _replay(record, budgets, findings)
+            _replay(record, budgets, charges, findings)
     for name, budget in budgets.items():
-        cap, held = connection.execute("SELECT cap, held FROM holdkeeper.balance(%s)", [name]).fetchone()
+        query = "SELECT coalesce(cap, 'Infinity'), held, spent, period_start FROM holdkeeper.balance(%s)"
+        *figures, start = connection.execute(query, [name]).fetchone()
         days = connection.execute("SELECT period, spent_usd FROM cost_ledger WHERE tenant_id = %s", [name])
-        stored = Decimal("Infinity") if cap is None else cap, held, {day: spent for day, spent in days if spent}
-        replayed = budget.cap, budget.held, {day: spent for day, spent in budget.spent_by_day.items() if spent}
+        stored = *figures, {day: spent for day, spent in days if spent}
+        by_day = {day: spent for day, spent in budget.spent_by_day.items() if spent}
+        replayed = budget.cap, budget.held, budget.spent(start.timestamp() if start else budget.changed_at), by_day
         if stored != replayed:
             findings.violate("5", f"{name}: cap, held and spend are {stored}, but its records make {replayed}")
 
@@ -61,11 +94,12 @@ def _linked_records(connection, findings):
             yield record
 
 
-def _replay(record, budgets, findings):
+def _replay(record, budgets, charges, findings):
     """The changes that a record claims are checked with its hold's history."""
     extra, seq, at = record["extra"], record["seq"], record["ts_ns"] // 1000 / 1e6
     kind = extra["kind"]
     held_change, charge = Decimal(extra.get("held_change_usd", 0)), Decimal(extra.get("charge_usd", 0))
+    dated = charges.dated(extra.get("hold_id"), at, charge)
     for name in [extra["tenant_id"], *extra.get("also", ())]:
         budget = budgets[name]
         if kind == "ai.hold_expired":
@@ -84,5 +118,7 @@ def _replay(record, budgets, findings):
         budget.held += held_change
         if charge:
             budget.spent_by_day[budget.day(at)] += charge
+            for counts_at, amount in dated:
+                budget.count(counts_at, amount)
         if (kind == "ai.hold_reserved" or held_change > 0) and budget.room(at) < 0:
             findings.violate("1", f"seq {seq} reserves {held_change}, and leaves {name} with {budget.room(at)}")

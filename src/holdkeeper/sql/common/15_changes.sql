@@ -1,22 +1,25 @@
 -- A change is one thing that has happened to money: a call's effect, an expiry, or a hold inserted by hand.
 -- Each has an audit record, which waits in holdkeeper.audit_pending until it is sealed.
 
-DROP TYPE IF EXISTS holdkeeper.change CASCADE;
+DROP TYPE IF EXISTS holdkeeper.change, holdkeeper.dated_amount CASCADE;
+CREATE TYPE holdkeeper.dated_amount AS (at timestamptz, amount numeric);
 CREATE TYPE holdkeeper.change AS (
-    kind        text,     -- of its audit record, such as hold_settled
-    op          text,     -- the call that made it
-    actor       text,     -- NULL for an expiry
-    policy      text,
-    tick_id     text,
-    budgets     text[],   -- that it counts against, the tenant first
-    hold_id     uuid,
-    state       text,
-    expires_at  timestamptz,
-    reference   text,
-    amount      numeric,  -- as the call stated it
-    held_change numeric,  -- these three are added to each of its budgets
-    charge      numeric,
-    cap_change  numeric
+    kind         text,     -- of its audit record, such as hold_settled
+    op           text,     -- the call that made it
+    actor        text,     -- NULL for an expiry
+    policy       text,
+    tick_id      text,
+    budgets      text[],   -- that it counts against, the tenant first
+    hold_id      uuid,
+    hold_version integer,
+    state        text,
+    expires_at   timestamptz,
+    reference    text,
+    amount       numeric,  -- as the call stated it
+    held_change  numeric,  -- these three are added to each of its budgets
+    charge       numeric,
+    cap_change   numeric,
+    undone       holdkeeper.dated_amount[]  -- for a give-back, the earlier charges that it takes back
 );
 
 CREATE OR REPLACE FUNCTION holdkeeper.record_changes(changes holdkeeper.change[], at timestamptz) RETURNS boolean

@@ -3,14 +3,24 @@
 CREATE OR REPLACE FUNCTION holdkeeper.local_day(budget holdkeeper.budget, at timestamptz) RETURNS date
 LANGUAGE sql STABLE AS $$ SELECT (at AT TIME ZONE budget.timezone)::date $$;
 
+-- A cap that was set to 0 allows nothing, not even a hold of 0, or what a negative adjustment has given back.
+CREATE OR REPLACE FUNCTION holdkeeper.allows_nothing(budget holdkeeper.budget) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT budget.cap = 0 AND NOT budget.prepaid $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.available(budget holdkeeper.budget) RETURNS numeric
-LANGUAGE sql IMMUTABLE AS $$ SELECT budget.cap - budget.spent - budget.held $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN holdkeeper.allows_nothing(budget) THEN least(-budget.spent - budget.held, 0)
+                ELSE budget.cap - budget.spent - budget.held END
+$$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.quarter_of(at timestamptz) RETURNS timestamptz
+LANGUAGE sql IMMUTABLE AS $$ SELECT date_bin('15 minutes', at, 'epoch') $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.period_has(budget holdkeeper.budget, day date) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT day >= budget.first_day AND day < budget.end_day $$;
 
 -- The budget with `spent` as of the period that `at` lies in. No job resets anything: the first call of a new
--- period sums that period's days.
+-- period, or after a change of settings, sums what was charged between that period's two ends.
 CREATE OR REPLACE FUNCTION holdkeeper.in_period(INOUT budget holdkeeper.budget, at timestamptz)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -21,13 +31,16 @@ BEGIN
     ELSIF budget.period = 'lifetime' THEN
         budget.first_day := '-infinity';
         budget.end_day := 'infinity';
+        budget.spent := (  -- the same sum as that of its quarters, from fewer rows
+            SELECT coalesce(sum(spent_usd), 0) FROM holdkeeper.daily_total WHERE tenant_id = budget.tenant_id);
     ELSE
         budget.first_day := date_trunc(budget.period, today::timestamp);
         budget.end_day := budget.first_day + ('1 ' || budget.period)::interval;
+        budget.spent := (
+            SELECT coalesce(sum(spent), 0) FROM holdkeeper.quarter_total
+            WHERE tenant_id = budget.tenant_id AND starts_at >= holdkeeper.day_start(budget, budget.first_day)
+              AND starts_at < holdkeeper.day_start(budget, budget.end_day));
     END IF;
-    budget.spent := (
-        SELECT coalesce(sum(spent_usd), 0) FROM holdkeeper.daily_total day
-        WHERE day.tenant_id = budget.tenant_id AND day.period >= budget.first_day AND day.period < budget.end_day);
 END $$;
 
 -- Where the clocks go back to midnight, PostgreSQL takes the later one; the end of the day before is the first.
@@ -46,7 +59,7 @@ DECLARE
     budget holdkeeper.budget;
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
-        IF holdkeeper.available(budget) < amount THEN
+        IF holdkeeper.available(budget) < amount OR (holdkeeper.allows_nothing(budget) AND tightest IS NULL) THEN
             tightest := budget;
             amount := holdkeeper.available(budget);
         END IF;

@@ -101,6 +101,7 @@ BEGIN
     change.policy := call.policy;
     change.budgets := holdkeeper.budgets_of(after);
     change.hold_id := after.id;
+    change.hold_version := after.version;
     change.state := after.state;
     change.expires_at := CASE WHEN kind = 'hold_reserved' THEN after.expires_at END;
     change.reference := coalesce(call.reference, after.idempotency_key);

@@ -5,7 +5,9 @@ CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, cha
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     budget.held := budget.held + change.held_change;
-    IF change.charge <> 0 THEN
+    IF change.undone IS NOT NULL THEN
+        budget.spent := budget.spent + change.charge + holdkeeper.outside_period(budget, change.undone);
+    ELSIF change.charge <> 0 THEN
         budget.spent := budget.spent + change.charge;
     ELSIF change.cap_change <> 0 THEN
         budget.cap := budget.cap + change.cap_change;
@@ -35,7 +37,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- Each charge is stored once, and added to the day's total of each of its budgets.
+-- Each charge is stored once, and added to the day's and the quarter's total of each of its budgets.
 CREATE OR REPLACE FUNCTION holdkeeper.save_charges(
     changes holdkeeper.change[], locked holdkeeper.budget[], names text[], at timestamptz
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -44,6 +46,7 @@ DECLARE
     name text;
     slot integer;
     sums numeric[] := '{}';  -- for each of the budgets
+    ignored boolean;
 BEGIN
     FOREACH change IN ARRAY changes LOOP
         CONTINUE WHEN change.charge = 0;
@@ -51,10 +54,13 @@ BEGIN
             slot := array_position(names, name);
             sums[slot] := coalesce(sums[slot], 0) + change.charge;
         END LOOP;
+        IF change.undone IS NOT NULL THEN
+            ignored := holdkeeper.backdate(change, at);
+        END IF;
     END LOOP;
 
-    INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, reference, day)
-    SELECT at, budgets[1], budgets[2:], trim_scale(charge), op, hold_id, reference,
+    INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, hold_version, reference, day)
+    SELECT at, budgets[1], budgets[2:], trim_scale(charge), op, hold_id, hold_version, reference,
            holdkeeper.local_day(locked[array_position(names, budgets[1])], at)
     FROM unnest(changes) WHERE charge <> 0;
 
@@ -62,6 +68,11 @@ BEGIN
     SELECT names[place], holdkeeper.local_day(locked[place], at), sums[place]
     FROM generate_subscripts(sums, 1) place WHERE sums[place] <> 0
     ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = total.spent_usd + excluded.spent_usd;
+
+    INSERT INTO holdkeeper.quarter_total AS total (tenant_id, starts_at, spent)
+    SELECT names[place], holdkeeper.quarter_of(at), sums[place]
+    FROM generate_subscripts(sums, 1) place WHERE sums[place] <> 0
+    ON CONFLICT (tenant_id, starts_at) DO UPDATE SET spent = total.spent + excluded.spent;
     RETURN true;
 END $$;
 

@@ -63,6 +63,9 @@ BEGIN
         END IF;
         change := decision.change;
         CONTINUE WHEN change.kind IS NULL;
+        IF change.charge < 0 AND change.hold_id IS NOT NULL THEN
+            change.undone := holdkeeper.undone_by(change, changes, at);
+        END IF;
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);

@@ -23,6 +23,21 @@ WHERE stored.defined;
 CREATE OR REPLACE VIEW holdkeeper.daily_spend AS
 SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM holdkeeper.daily_total;
 
+-- The audit records about budgets, sealed or not, with one for each expiry. `place` gives their order.
+CREATE OR REPLACE VIEW holdkeeper.records AS
+SELECT place, 'epoch'::timestamptz + (ts_ns / 1000 || ' us')::interval AS at, substr(extra ->> 'kind', 4) AS kind,
+       extra ->> 'tenant_id' AS tenant,
+       CASE WHEN extra ? 'also' THEN ARRAY(SELECT jsonb_array_elements_text(extra -> 'also')) ELSE '{}' END AS also,
+       (extra ->> 'hold_id')::uuid AS hold_id,
+       CASE WHEN extra ->> 'kind' = 'ai.hold_expired' THEN 'expired' ELSE extra ->> 'state' END AS state,
+       (extra ->> 'amount_usd')::numeric AS amount,
+       coalesce((extra ->> 'held_change_usd')::numeric, -(extra ->> 'refund_amount_usd')::numeric) AS held_change,
+       (extra ->> 'charge_usd')::numeric AS charge, extra -> 'budget' AS settings
+FROM (SELECT seq AS place, ts_ns, extra FROM holdkeeper.audit
+      UNION ALL
+      SELECT (SELECT seq FROM holdkeeper.chain_head) + id, ts_ns, extra FROM holdkeeper.unsealed) every
+WHERE extra ? 'tenant_id' AND extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed');
+
 CREATE OR REPLACE VIEW holdkeeper.charges AS
 SELECT at, tenant_id, also, amount, kind, hold_id, reference FROM holdkeeper.charge;
 

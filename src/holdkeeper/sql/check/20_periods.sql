@@ -1,0 +1,31 @@
+-- What counts against each budget's caps, by quarter of an hour and in its current period, against its charges.
+-- Of a charge, that is only how far it raised the lowest cost that its hold has had since.
+
+WITH stepped AS (
+    SELECT *, sum(amount) OVER in_order AS cost, row_number() OVER in_order AS step
+    FROM holdkeeper.charge WHERE hold_id IN (SELECT hold_id FROM holdkeeper.charge WHERE amount < 0)
+    WINDOW in_order AS (
+        PARTITION BY hold_id ORDER BY hold_version NULLS FIRST, at, amount DESC ROWS UNBOUNDED PRECEDING)
+), lowered AS (
+    SELECT *, min(cost) OVER (PARTITION BY hold_id ORDER BY step DESC) AS lowest FROM stepped
+), counted AS (
+    SELECT name AS tenant_id, starts_at, sum(amount) AS amount
+    FROM (SELECT holdkeeper.quarter_of(at) AS starts_at, tenant_id, also, sum(amount) AS amount
+          FROM holdkeeper.charge GROUP BY 1, 2, 3
+          UNION ALL  -- less what has been given back of them
+          SELECT holdkeeper.quarter_of(at), tenant_id, also,
+                 lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY step) - amount
+          FROM lowered) charges, unnest(tenant_id || also) name
+    GROUP BY name, starts_at
+), compared(name, own, period, derived) AS (
+    SELECT tenant_id, coalesce(spent, 0), 'in the 15 minutes from ' || holdkeeper.time_text(starts_at),
+           coalesce(amount, 0)
+    FROM holdkeeper.quarter_total FULL JOIN counted USING (tenant_id, starts_at)
+    UNION ALL
+    SELECT budget.tenant_id, spent, 'this period', coalesce(sum(amount), 0)
+    FROM holdkeeper.budget LEFT JOIN counted
+      ON counted.tenant_id = budget.tenant_id AND holdkeeper.period_has(budget, holdkeeper.local_day(budget, starts_at))
+    WHERE first_day < end_day GROUP BY budget.tenant_id
+)
+SELECT name, format('has spent %s %s, but its charges add up to %s', trim_scale(own), period, trim_scale(derived))
+FROM compared WHERE own <> derived
