@@ -34,6 +34,9 @@ def random_calls(chance, count, ids):
             ids.append(UUID(int=chance.getrandbits(128)))
             call |= {"hold_id": ids[-1], "ttl_seconds": 60, "also": chance.choice([[], [], ["wallet"]])}
             call["exclusive"] = chance.random() < 0.2
+            if chance.random() < 0.3:
+                calls += [call, {"op": "withdraw"} | {name: call[name] for name in ("hold_id", "tenant", "reference")}]
+                continue
         elif call["op"] in ("settle", "release") and chance.random() < 0.2:
             call["seen_version"] = chance.randrange(2)
         calls += [call] * chance.choice([1, 1, 1, 2])

@@ -21,14 +21,18 @@ CREATE TYPE holdkeeper.call AS (
     target       uuid               -- the hold that it is about, unless it makes one
 );
 
--- The other calls name a hold, and count against that hold's budgets.
+-- The other calls name a hold by its id.
 CREATE OR REPLACE FUNCTION holdkeeper.names_tenant(call holdkeeper.call) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT call.op IN ('reserve', 'adjust', 'grant') $$;
+LANGUAGE sql IMMUTABLE AS $$ SELECT call.op IN ('reserve', 'withdraw', 'adjust', 'grant') $$;
+
+-- These find their hold by its tenant and reference. There may be none.
+CREATE OR REPLACE FUNCTION holdkeeper.names_reference(call holdkeeper.call) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT call.op IN ('reserve', 'withdraw') $$;
 
 -- A receipt row is how a repeat is recognised. A reserve needs none, since its hold has the reference. Nor does a
 -- settle, which finds `settled_at` set, or progress, whose total is cumulative.
 CREATE OR REPLACE FUNCTION holdkeeper.has_receipt(call holdkeeper.call) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT call.op <> 'reserve' AND call.reference IS NOT NULL $$;
+LANGUAGE sql IMMUTABLE AS $$ SELECT call.reference IS NOT NULL AND NOT holdkeeper.names_reference(call) $$;
 
 -- An attempt that the network held back could undo a later call, or apply after its retry was refused. So it names the
 -- time at which its caller gives up, and is not applied after that. Callers wait in real time, so this is not clock().

@@ -46,4 +46,5 @@ BEGIN
     hold.first_also := coalesce(call.also, '{}');
     hold.metadata := call.metadata;
     hold.by_hand := false;
+    hold.is_unused := true;
 END $$;

@@ -24,6 +24,10 @@ BEGIN
         RETURN holdkeeper.unchanged(hold, refused, format('Hold %s is %s.', hold.id, hold.state));
     END IF;
 
+    IF call.op = 'withdraw' THEN
+        RETURN holdkeeper.step_withdraw(call, hold, at);
+    END IF;
+    hold.is_unused := hold.is_unused AND call.op = 'reserve' AND call.hold_id IS NOT DISTINCT FROM hold.id;
     CASE call.op
     WHEN 'settle' THEN RETURN holdkeeper.step_settle(call, hold, at);
     WHEN 'heartbeat' THEN RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
@@ -153,4 +157,19 @@ BEGIN
             'Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, difference));
     END IF;
     RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL, CASE WHEN is_own THEN 'ok' ELSE 'replayed' END);
+END $$;
+
+-- The caller of a reserve went away before its answer. Unless another has used the hold since, it is released, and it
+-- gives up its reference, so that a repeat of the reserve takes a fresh hold.
+CREATE OR REPLACE FUNCTION holdkeeper.step_withdraw(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
+RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT hold.is_unused OR hold.id <> call.hold_id THEN
+        RETURN holdkeeper.unchanged(hold, 'ok');
+    END IF;
+    hold.is_unused := false;
+    hold.idempotency_key := 'cancelled:' || hold.id;
+    call.note := 'cancelled';
+    RETURN CASE WHEN hold.state = 'held' THEN holdkeeper.step_release(call, hold, at)
+                ELSE holdkeeper.changed(hold, NULL) END;
 END $$;

@@ -75,6 +75,8 @@ BEGIN
     WHEN 'settle' THEN RETURN holdkeeper.amount_problem('actual', call.amount);
     WHEN 'heartbeat', 'release' THEN RETURN NULL;
     WHEN 'progress' THEN RETURN holdkeeper.amount_problem('total', call.amount);
+    WHEN 'withdraw' THEN RETURN coalesce(
+        holdkeeper.name_problem('tenant', call.tenant), holdkeeper.name_problem('reference', call.reference));
     WHEN 'resize' THEN RETURN holdkeeper.amount_problem('amount', call.amount);
     WHEN 'refund' THEN RETURN coalesce(
         holdkeeper.name_problem('reference', call.reference),

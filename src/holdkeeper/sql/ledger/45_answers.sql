@@ -50,8 +50,8 @@ DECLARE
         || jsonb_build_object('requested', holdkeeper.amount_text(requested));
 BEGIN
     IF holdkeeper.allows_nothing(budget) THEN
-        RETURN holdkeeper.answer(
-            'over_budget', hold, at, format('Budget %s has a cap of 0, which allows nothing.', balance -> 'tenant'), balance);
+        RETURN holdkeeper.answer('over_budget', hold, at, format(
+            'Budget %s has a cap of 0, which allows nothing.', balance -> 'tenant'), balance);
     END IF;
     RETURN holdkeeper.answer('over_budget', hold, at, format(
         'Budget %s has %s available (cap %s, spent %s, held %s), too little for %s%s.',

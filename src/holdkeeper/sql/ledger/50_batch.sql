@@ -35,6 +35,9 @@ BEGIN
             hold_ids := array_append(hold_ids, call.target);
         ELSIF call.op = 'grant' THEN
             names := array_append(names, call.tenant);
+        ELSIF call.op = 'withdraw' THEN
+            names := array_append(names, call.tenant);  -- so that it comes after a reserve that is applying just now
+            hold_ids := array_append(hold_ids, call.hold_id);
         ELSE
             with_links := array_append(with_links, call.tenant) || call.also;
         END IF;
@@ -48,13 +51,13 @@ BEGIN
     END IF;
 END $$;
 
--- Points each reserve at the hold that has its reference already, if there is one. `hold_ids` are all the targets.
+-- Points each call that names a reference at the hold that has it, if there is one. `hold_ids` are all the targets.
 -- A reference is taken only under its tenant's lock, so this is reliable once the budgets are locked.
 CREATE OR REPLACE FUNCTION holdkeeper.find_targets(INOUT calls holdkeeper.call[], OUT hold_ids uuid[])
 LANGUAGE plpgsql AS $$
 DECLARE
     call holdkeeper.call;
-    has_reserve boolean := false;
+    has_reference boolean := false;
     taken record;
 BEGIN
     hold_ids := '{}';
@@ -62,15 +65,15 @@ BEGIN
         IF call.target IS NOT NULL THEN
             hold_ids := array_append(hold_ids, call.target);
         ELSE
-            has_reserve := has_reserve OR call.op = 'reserve';
+            has_reference := has_reference OR holdkeeper.names_reference(call);
         END IF;
     END LOOP;
-    IF has_reserve THEN
+    IF has_reference THEN
         FOR taken IN
             SELECT asked.ordinality AS place, hold.id FROM unnest(calls) WITH ORDINALITY asked, LATERAL (
                 SELECT id FROM holdkeeper.hold
                 WHERE (idempotency_key, tenant_id) = (asked.reference, asked.tenant) LIMIT 1) hold
-            WHERE asked.op = 'reserve'
+            WHERE asked.op IN ('reserve', 'withdraw')
         LOOP
             calls[taken.place].target := taken.id;
             hold_ids := array_append(hold_ids, taken.id);
@@ -89,23 +92,24 @@ CREATE OR REPLACE FUNCTION holdkeeper.budgets_for(
     OUT names text[], OUT budgets holdkeeper.budget[], OUT refusal holdkeeper.result
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    names_tenant CONSTANT boolean := holdkeeper.names_tenant(call);
+    follows_links CONSTANT boolean := call.op IN ('reserve', 'adjust');
     budget holdkeeper.budget;
     name text;
 BEGIN
     budgets := '{}';
-    names := CASE WHEN names_tenant THEN ARRAY[call.tenant] WHEN call.op = 'heartbeat' THEN '{}'
-                  ELSE holdkeeper.budgets_of(hold) END;
+    names := CASE WHEN call.op = 'heartbeat' THEN '{}'
+                  WHEN NOT follows_links AND hold.id = call.hold_id THEN holdkeeper.budgets_of(hold)
+                  ELSE ARRAY[call.tenant] END;
     WHILE cardinality(budgets) < cardinality(names) LOOP
         name := names[cardinality(budgets) + 1];
         budget := locked[array_position(locked_names, name)];
-        IF budget.tenant_id IS NULL OR (names_tenant AND NOT budget.defined) THEN
+        IF budget.tenant_id IS NULL OR (NOT budget.defined AND holdkeeper.names_tenant(call)) THEN
             refusal := CASE WHEN budget.tenant_id IS NULL THEN holdkeeper.without_budget(name)
                             ELSE holdkeeper.unknown_tenant(name) END;
             RETURN;
         END IF;
         budgets := array_append(budgets, budget);
-        CONTINUE WHEN NOT names_tenant OR call.op = 'grant';
+        CONTINUE WHEN NOT follows_links;
         FOREACH name IN ARRAY call.also || budget.also LOOP
             IF name <> ALL (names) THEN
                 names := array_append(names, name);

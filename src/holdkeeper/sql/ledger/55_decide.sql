@@ -75,7 +75,7 @@ BEGIN
     END;
 END $$;
 
--- Of a grant or an adjustment.
+-- Of a grant, an adjustment, or the withdrawal of a reserve that never applied.
 CREATE OR REPLACE FUNCTION holdkeeper.effect_without_hold(
     call holdkeeper.call, budget holdkeeper.budget, OUT effect holdkeeper.effect
 ) LANGUAGE plpgsql STABLE AS $$
@@ -86,7 +86,7 @@ BEGIN
             'Budget %s is not prepaid, so it takes no grant; change its cap instead.', to_json(call.tenant));
     ELSE
         effect.status := 'ok';
-        effect.kind := CASE call.op WHEN 'grant' THEN 'credit_granted' ELSE 'spend_adjusted' END;
+        effect.kind := CASE call.op WHEN 'grant' THEN 'credit_granted' WHEN 'adjust' THEN 'spend_adjusted' END;
     END IF;
 END $$;
 

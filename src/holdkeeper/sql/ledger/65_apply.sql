@@ -43,7 +43,7 @@ BEGIN
             RETURN NEXT holdkeeper.without_hold(call.target);
             CONTINUE;
         END IF;
-        slot := CASE WHEN call.op = 'reserve'
+        slot := CASE WHEN holdkeeper.names_reference(call)
                      THEN array_position(hold_keys, holdkeeper.reference_key(call.tenant, call.reference))
                      ELSE array_position(hold_ids, call.target) END;
         own := holdkeeper.budgets_for(call, holds[slot], budgets, budget_names);
@@ -85,11 +85,11 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF stored_count > 0 THEN
         UPDATE holdkeeper.hold SET (
-            estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
-            given_back, settled_at, version
+            idempotency_key, estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason,
+            charged, given_back, settled_at, version, is_unused
         ) = (
-            SELECT estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at, refund_reason, charged,
-                   given_back, settled_at, version
+            SELECT idempotency_key, estimated_usd, actual_usd, state, expires_at, reconciled_at, refunded_at,
+                   refund_reason, charged, given_back, settled_at, version, is_unused
             FROM unnest(ARRAY[holds[array_position(hold_ids, hold.id)]]))
         WHERE id = ANY (hold_ids[:stored_count]) AND version <> (holds[array_position(hold_ids, id)]).version;
     END IF;
@@ -97,10 +97,10 @@ BEGIN
         INSERT INTO holdkeeper.hold (
             id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
             refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-            metadata, version, by_hand)
+            metadata, version, by_hand, is_unused)
         SELECT id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
                refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-               metadata, version, by_hand
+               metadata, version, by_hand, is_unused
         FROM unnest(holds[stored_count + 1:]);
     END IF;
     RETURN true;
