@@ -6,6 +6,8 @@ PostgreSQL refuses one whose table or column has gone, and a run fails if its br
 
 from typing import NamedTuple
 
+from chaos.plan import MIDNIGHT
+
 
 class Break(NamedTuple):
     promise: str
@@ -20,10 +22,11 @@ def _trigger(event, when, action):
         CREATE TRIGGER sabotage BEFORE {event} FOR EACH ROW WHEN ({when}) EXECUTE FUNCTION public.sabotage()"""
 
 
-def _clock(reading):
+def clock_reading(time):
     return f"""
         SELECT 'holdkeeper.clock()'::regprocedure;
-        CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql AS $$ SELECT {reading} $$"""
+        CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql
+            AS $$ SELECT {time} + public.clock_offset() $$"""
 
 
 _HOLD_UPDATE = "UPDATE ON holdkeeper.hold"
@@ -32,10 +35,12 @@ _RELEASES = "OLD.state = 'held' AND NEW.state = 'refunded'"
 _CHARGE_ESTIMATE = """
     INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, reference, day)
     VALUES (now(), NEW.tenant_id, NEW.also, NEW.estimated_usd, 'settle', NEW.id, NEW.idempotency_key, current_date)"""
+_DATE_IT_TODAY = f"NEW.at := greatest(NEW.at, to_timestamp({MIDNIGHT}))"
 _CALLERS_SKEW = "coalesce(current_setting('chaos.skew_seconds', true), '0')::float * interval '1 s'"
 
 BREAKS = {
     "open-holds-ignored": Break("1", _trigger("UPDATE ON holdkeeper.budget", "NEW.held > 0", "NEW.held := 0")),
+    "give-back-makes-room": Break("1", _trigger("INSERT ON holdkeeper.charge", "NEW.amount > 0", _DATE_IT_TODAY)),
     "closed-twice": Break(
         "2", _trigger(_HOLD_UPDATE, f"OLD.state <> 'held' AND {_SETTLES}", "NEW.state := 'reconciled'")
     ),
@@ -48,8 +53,8 @@ BREAKS = {
         "5", _trigger("INSERT ON holdkeeper.audit_pending", "NEW.kind = 'hold_released'", "RETURN NULL")
     ),
     "record-altered": Break("5", _trigger("INSERT ON holdkeeper.audit", "NEW.seq = 30", "NEW.path := 'altered.md'")),
-    "callers-clock": Break("6", _clock(f"clock_timestamp() + {_CALLERS_SKEW}")),
-    "clock-before-locks": Break("6", _clock("statement_timestamp()"), ("long_transaction",)),
+    "callers-clock": Break("6", clock_reading(f"clock_timestamp() + {_CALLERS_SKEW}")),
+    "clock-before-locks": Break("6", clock_reading("statement_timestamp()"), ("long_transaction",)),
     "settle-not-flushed": Break(
         "on disk",
         _trigger(_HOLD_UPDATE, _SETTLES, "PERFORM set_config('synchronous_commit', 'off', true)"),

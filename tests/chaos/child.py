@@ -8,8 +8,6 @@ import threading
 import time
 from datetime import UTC, datetime
 
-from chaos.journal import true_time
-
 
 def begin():
     """Call this before importing holdkeeper."""
@@ -30,4 +28,4 @@ def _skew_clocks(seconds):
     [members] = gc.get_referents(datetime.__dict__)
     members["now"] = classmethod(lambda cls, tz=None: cls.fromtimestamp(time.time(), tz))
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime))
-    assert abs(datetime.now(UTC).timestamp() - true_time() - seconds) < abs(seconds) / 2
+    assert abs(datetime.now(UTC).timestamp() - real_time_ns() / 1e9 - seconds) < abs(seconds) / 2

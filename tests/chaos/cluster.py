@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from random import Random
 from support import Proxy, environment, migrated, sql, wait_until
 
 from chaos import policy
+from chaos.breaks import clock_reading
 from chaos.caller import Caller
-from chaos.journal import Journal
-from chaos.plan import JOB_PREFIX
+from chaos.journal import CLOCK_OFFSET, Journal, true_time
+from chaos.plan import JOB_PREFIX, MIDNIGHT
 from holdkeeper import Ledger
 from holdkeeper.local import LocalPostgres
 
@@ -81,6 +83,9 @@ class Cluster:
         self.folder, self._seed = folder, seed
         self.server = stack.enter_context(LocalPostgres(settings=SETTINGS))
         self.url = migrated(self.server.url)
+        stack.callback(os.environ.pop, CLOCK_OFFSET)
+        self.move_clock(seconds_to_midnight=3600)
+        sql(self.url, clock_reading("clock_timestamp()"))
         sql(self.url, policy.JOBS_TABLE)
         sql(self.url, "CREATE TABLE canary (crash integer)")
         self.worker_proxy = stack.enter_context(Proxy(self.url))
@@ -100,6 +105,12 @@ class Cluster:
         ]
         for node in self.daemons + self.workers:
             stack.callback(node.kill)
+
+    def move_clock(self, seconds_to_midnight):
+        """Before any worker or daemon has started."""
+        os.environ.pop(CLOCK_OFFSET, None)
+        offset = os.environ[CLOCK_OFFSET] = str(round(MIDNIGHT - seconds_to_midnight - true_time()))
+        sql(self.url, f"CREATE OR REPLACE FUNCTION public.clock_offset() RETURNS interval RETURN interval '{offset} s'")
 
     def start_daemons(self):
         for daemon in self.daemons:
@@ -122,8 +133,9 @@ class Cluster:
         """Run a story in this process, with no proxy."""
         name = f"seed{self._seed}.simulator.{next(self._callers)}"
         caller = Caller(name, self.url, self._ledger, self.journal, Random(name))
-        asyncio.run(story(caller, *arguments))
+        outcome = asyncio.run(story(caller, *arguments))
         asyncio.run(caller.disconnect())
+        return outcome
 
     def _is_covered(self):
         self.check()

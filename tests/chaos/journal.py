@@ -5,10 +5,12 @@ import json
 import os
 import time
 
+CLOCK_OFFSET = "CHAOS_CLOCK_OFFSET_SECONDS"
+
 
 def true_time():
-    """The machine's time, which is the database's too. `skew` leaves this clock alone."""
-    return time.clock_gettime(time.CLOCK_REALTIME)
+    """The database's time: the machine's, moved to the night of the run. A process's skew leaves this clock alone."""
+    return time.clock_gettime(time.CLOCK_REALTIME) + float(os.environ.get(CLOCK_OFFSET, 0))
 
 
 class Journal:

@@ -1,5 +1,12 @@
 """The budgets and references of a run. Data only, since the auditor reads it too."""
 
+from datetime import UTC, datetime
+
+# A run takes place as a day, a week and a month end.
+MIDNIGHT = datetime(2026, 6, 1, tzinfo=UTC).timestamp()
+ZONES = ["UTC", "UTC", "Asia/Tokyo", "America/New_York", "Asia/Kathmandu"]
+PERIODS = ["day", "week", "month", "lifetime"]
+
 BUDGETS = {
     "org:north": {"prepaid": True},
     "org:south": {"cap": "30", "period": "month", "timezone": "Asia/Tokyo"},
@@ -12,10 +19,11 @@ BUDGETS = {
     'key:"4"': {"cap": "10", "period": "day", "also": ["org:south"]},
     "solo:1": {"prepaid": True},
     "solo:2": {"cap": "3"},
+    "overnight": {"cap": "10", "period": "day"},  # for one job that runs over midnight
     "quiet": {"cap": None},  # no worker uses it, so none can have it locked
 }
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]
 POTS = [name for name in BUDGETS if name.startswith("model:")]
-LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "credit") is not None]
+LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "credit") and name != "overnight"]
 
 JOB_PREFIX = "job:"  # covered by the policy

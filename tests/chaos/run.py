@@ -19,6 +19,7 @@ ROUND_CALLS = 400
 MOST_EXTRA_SECONDS = 200
 # What a run must have seen to mean anything.
 ESSENTIAL = ["expiry", "policy's verdict", "late settle", "refusal for lack of room", "replay", "unknown outcome"]
+ESSENTIAL += ["give-back of an earlier period's charge", "change of zone or period"]
 
 
 @dataclass
@@ -55,6 +56,8 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
         cluster = Cluster(stack, folder, seed, load)
         injector, count_calls = Faults(cluster, seed), CallCounter(folder)
         cluster.play(stories.open_budgets)
+        evening_job = cluster.play(stories.evening_job)
+        cluster.move_clock(seconds_to_midnight=CALM_SECONDS)  # so that it comes during the first storm or calm
         cluster.start_daemons()
         started, give_up_at = time.monotonic(), None
         while True:
@@ -63,6 +66,7 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
                 while True:
                     injector.storm(STORM)
                     _calm(cluster, CALM_SECONDS)
+                    cluster.play(stories.morning_after, *evening_job)
                     seconds, injected, made = time.monotonic() - started, injector.counts.total(), count_calls()
                     print(f"{seconds:5.0f} s: {injected:,} faults, {made:,} calls", flush=True)
                     if seconds >= 60 * minutes and injected >= faults and made >= calls:
@@ -81,6 +85,9 @@ def run_broken(folder, seed, load, name):
         injector, count_calls = Faults(cluster, seed), CallCounter(folder)
         sql(cluster.url, broken.sql)
         cluster.play(stories.open_budgets)
+        evening_job = cluster.play(stories.evening_job)
+        cluster.move_clock(seconds_to_midnight=-3600)
+        cluster.play(stories.morning_after, *evening_job)
         if broken.needs_daemons:
             cluster.start_daemons()
         started = time.monotonic()

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from chaos.caller import resolved
 from chaos.journal import true_time
-from chaos.plan import BUDGETS, JOB_PREFIX, LIMITED, POTS, TENANTS
+from chaos.plan import BUDGETS, JOB_PREFIX, LIMITED, PERIODS, POTS, TENANTS, ZONES
 from holdkeeper import Unavailable
 
 
@@ -162,7 +162,8 @@ async def treasurer(caller):
         op, amount = "adjust", -change
     else:
         cap = max(balance["cap"] + change, abs(change))
-        await caller.call(_subject(cap), "set_budget", tenant=tenant, cap=cap)
+        calendar = {"timezone": caller.random.choice(ZONES), "period": caller.random.choice(PERIODS)}
+        await caller.call(_subject(cap), "set_budget", tenant=tenant, cap=cap, **(calendar if chance() < 0.3 else {}))
         return
     asked = {"tenant": tenant, "amount": amount, "reference": caller.reference("invoice:")}
     for _ in range(1 + (chance() < 0.2)):
@@ -179,6 +180,21 @@ async def open_budgets(caller):
         if settings.get("prepaid"):
             amount = caller.amount(20, 40, places=12)
             await caller.call(_subject(amount), "grant", tenant=tenant, amount=amount, reference="opening")
+
+
+async def evening_job(caller):
+    """It charges all of a daily cap before midnight, and returns what `morning_after` needs."""
+    asked = new_hold(caller, "evening:", ttls=[None]) | {"tenant": "overnight", "also": []}
+    hold = await caller.call(asked["reference"], "reserve", **asked)
+    await caller.call(asked["reference"], "progress", id=hold["id"], total=BUDGETS["overnight"]["cap"])
+    return asked["reference"], hold["id"]
+
+
+async def morning_after(caller, subject, id):
+    """It cost less after all. That must not let anyone reserve more than the cap today."""
+    await caller.call(subject, "settle", id=id, actual=1)
+    asked = new_hold(caller, "morning:", ttls=[None]) | {"tenant": "overnight", "also": [], "amount": 11}
+    await caller.call(asked["reference"], "reserve", **asked)
 
 
 async def long_transaction(caller, seconds):

@@ -30,10 +30,13 @@ class Budget:
     def count(self, at, amount):
         self._counted_by_minute[at // 60 * 60] += amount
 
-    def spent(self, at):
+    def period_start(self, at):
         today = self.day(at)
         days_back = {"day": 0, "week": today.weekday(), "month": today.day - 1, "lifetime": 10_000}[self.period]
-        start = datetime.combine(today - timedelta(days_back), time(), self.zone).timestamp()
+        return datetime.combine(today - timedelta(days_back), time(), self.zone).timestamp()
+
+    def spent(self, at):
+        start = self.period_start(at)
         return sum(amount for minute, amount in self._counted_by_minute.items() if minute >= start)
 
     def room(self, at):
@@ -112,7 +115,12 @@ def _replay(record, budgets, charges, findings):
             findings.violate("6", f"seq {seq} is timed {early:.3f} s before the change to {name} that it waited for")
         budget.changed_at = at
         if kind == "ai.budget_set":
+            calendar = budget.period, budget.zone
             budget.configure(extra["budget"])
+            findings.events["change of zone or period"] += bool(budget.spent_by_day) and calendar != (
+                budget.period,
+                budget.zone,
+            )
         elif kind == "ai.credit_granted":
             budget.cap += Decimal(extra["amount_usd"])
         budget.held += held_change
@@ -120,5 +128,8 @@ def _replay(record, budgets, charges, findings):
             budget.spent_by_day[budget.day(at)] += charge
             for counts_at, amount in dated:
                 budget.count(counts_at, amount)
+                findings.events["give-back of an earlier period's charge"] += (
+                    counts_at < at and counts_at < budget.period_start(at)
+                )
         if (kind == "ai.hold_reserved" or held_change > 0) and budget.room(at) < 0:
             findings.violate("1", f"seq {seq} reserves {held_change}, and leaves {name} with {budget.room(at)}")

@@ -1,4 +1,4 @@
-"""A hold's times. Journals have the machine's true time, which is the database's; no caller's own clock is near it."""
+"""A hold's times. Journals have the database's time; no caller's own clock is near it."""
 
 from datetime import datetime
 
