@@ -7,7 +7,7 @@ from urllib.parse import quote, urlsplit
 import pytest
 from support import GATEWAY_SQL, Proxy, holdkeeper, sql
 
-from holdkeeper import InvalidInput
+from holdkeeper import HoldkeeperError, InvalidInput, Ledger
 from holdkeeper.db.url import connection_options
 
 ODD_PASSWORD = "hunter2 @/:?#%&='\"\\[ü],$swordfish"
@@ -72,6 +72,75 @@ def test_a_url_that_could_spill_its_password_is_refused_before_any_connection(ma
         connection_options(malformed)
     assert "hunter2" not in str(refused.value)
     assert refused.value.__context__ is None or refused.value.__suppress_context__
+
+
+@pytest.mark.parametrize("scheme", ["postgresql+psycopg", "postgresql+asyncpg", "postgres+psycopg2"])
+def test_a_drivers_suffix_is_accepted(url, scheme):
+    with Ledger(url.replace("postgresql", scheme, 1), timeout=60) as ledger:
+        assert ledger.set_budget("acme", cap=1).cap == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ("postgresql://me:hunter2@db.invalid/db?schema=public", "schema"),
+        ("postgresql://me:password@db.invalid/db?sslmode=require&pgbouncer=true", "pgbouncer"),
+        ("postgresql+asyncpg://me:hunter2@db.invalid/db?ssl=require", "ssl"),
+        ("host=db.invalid database=db password=hunter2", "database"),
+    ],
+)
+def test_an_unknown_parameter_is_named(given, name):
+    with pytest.raises(InvalidInput) as refused:
+        connection_options(given)
+    assert (
+        str(refused.value) == f"The database URL has the unknown parameter {name!r}; remove it from the url argument."
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "postgresql://me:a/b?hunter2=c@db.invalid/db",
+        "postgresql://me:a/b?hunter%32=c@db.invalid/db",
+        "postgresql://db.invalid/db?password=a&hunter2=c",
+        "host=db.invalid password = my hunter2 = c",
+    ],
+)
+def test_a_piece_of_a_password_is_not_named_as_a_parameter(given):
+    with pytest.raises(InvalidInput, match="unknown parameter") as refused:
+        connection_options(given)
+    assert "hunter" not in str(refused.value)
+
+
+def test_our_variable_wins_unless_it_is_empty_and_an_option_wins_over_both(url, empty_url):
+    holdkeeper(empty_url, "audit", "head", env={"HOLDKEEPER_DATABASE_URL": url})
+    holdkeeper(url, "audit", "head", env={"HOLDKEEPER_DATABASE_URL": ""})
+    holdkeeper(empty_url, "--database-url", url, "audit", "head", env={"HOLDKEEPER_DATABASE_URL": empty_url})
+    holdkeeper(None, "--database-url", empty_url, "audit", "head", "--database-url", url)
+
+
+@pytest.mark.parametrize("source", ["DATABASE_URL", "HOLDKEEPER_DATABASE_URL", "the url argument"])
+def test_each_error_names_the_source_of_the_url(postgres, url, monkeypatch, source):
+    monkeypatch.setenv("DATABASE_URL", url)
+    with Proxy(url) as proxy:
+        proxy.refuse()
+        wrong_password = postgres.url_for("holdkeeper", password="wrong")
+        for wrong in ("nonsense", f"{url}?a=b", f"{url}?sslmode=x", f"{url}x", wrong_password, proxy.url):
+            if source.isupper():
+                monkeypatch.setenv(source, wrong)
+            with (
+                pytest.raises(HoldkeeperError) as failed,
+                Ledger(None if source.isupper() else wrong, timeout=1) as own,
+            ):
+                own.balance("acme")
+            assert re.findall(r"\w*DATABASE_URL|the url argument", str(failed.value)) == [source]
+
+
+@pytest.mark.parametrize("command", ["--database-url {} tick", "tick --database-url {}", "run --database-url {}?a=b"])
+def test_an_error_names_the_option_if_that_was_used(url, command):
+    sentence = refusal(url, *command.format(f"{url}x").split(), expect=None, timeout=60)
+    assert "--database-url" in sentence
+    assert "DATABASE_URL" not in sentence
 
 
 def test_an_at_sign_is_fine_where_it_is_unambiguous():

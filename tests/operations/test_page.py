@@ -71,7 +71,7 @@ def test_the_query_for_long_transactions_runs(empty_url):
 
 def test_each_alert_has_an_entry():
     [group] = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]
-    assert re.findall(r"(?m)^### (.*)", TEXT) == [rule["alert"] for rule in group["rules"]]
+    assert re.findall(r"(?m)^### (Holdkeeper.*)", TEXT) == [rule["alert"] for rule in group["rules"]]
 
 
 def test_the_fields_of_status(url):

@@ -16,6 +16,9 @@ from support.waiting import wait_until
 
 BIN = Path(sys.executable).parent
 
+# A developer's own would win over the DATABASE_URL that a test sets in this process.
+os.environ.pop("HOLDKEEPER_DATABASE_URL", None)
+
 
 def environment(url, extra=None):
     """This process's, less any setting that would point a command at something real."""

@@ -7,6 +7,7 @@ import typer
 
 from holdkeeper.cli import audit, budget, health, holds, policy, running, ui
 from holdkeeper.cli.options import Url, command_group
+from holdkeeper.db.url import url_variable
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.values import printable, without_passwords
 
@@ -16,7 +17,7 @@ app = command_group("A budget ledger on PostgreSQL that closes holds only on evi
 @app.callback()
 def _before_any_command(database_url: Url = None) -> None:
     if database_url is not None:
-        os.environ["DATABASE_URL"] = database_url
+        os.environ[url_variable()] = database_url  # for policies
 
 
 for _command in (running.demo, running.dev, running.migrate, running.run, running.tick, health.status, health.check):

@@ -110,7 +110,7 @@ def _worker(url: str, name: str) -> Iterator[subprocess.Popen[bytes]]:
         [sys.executable, str(Path(__file__).with_name("demo_worker.py")), f"stream:{name}", "0.4", "3.2"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"DATABASE_URL": url, "PYTHONSAFEPATH": "1"},
+        env=os.environ | {"HOLDKEEPER_DATABASE_URL": url, "PYTHONSAFEPATH": "1"},
         start_new_session=True,
     ) as worker:
         try:

@@ -7,9 +7,25 @@ import typer
 
 from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
+from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
 
-Url = Annotated[str | None, typer.Option("--database-url", metavar="URL", help="Instead of DATABASE_URL.")]
+
+def _url_option(context: typer.Context, value: str | None) -> str | None:
+    """The option may also come before the command's name."""
+    url = context.find_root().params.get("database_url") if value is None else value
+    return None if url is None else SourcedUrl(url).given_in("--database-url")
+
+
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--database-url",
+        metavar="URL",
+        help="Instead of HOLDKEEPER_DATABASE_URL or DATABASE_URL.",
+        callback=_url_option,
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Reference = Annotated[str | None, typer.Option(help="Names this call, so that repeating it moves no money.")]
 Note = Annotated[str | None, typer.Option(help="Why. It is stored, but not in the audit chain.")]

@@ -12,6 +12,7 @@ from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
 from holdkeeper.db.migrate import migrate as migrate_database
+from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
 from holdkeeper.values import parse_duration, to_text, to_timeout
@@ -52,8 +53,10 @@ def dev(
     with LocalPostgres(folder) as server:
         with open_database(server.url) as database:
             migrate_database(database)
-        print(f"export DATABASE_URL={server.url}", flush=True)
-        os.environ["DATABASE_URL"] = server.url  # for policies
+        # Where HOLDKEEPER_DATABASE_URL is set, it would win and lead to another database.
+        for variable in sorted({"DATABASE_URL", url_variable()}):
+            print(f"export {variable}={server.url}", flush=True)
+            os.environ[variable] = server.url  # for policies
         Daemon(server.url, chosen, sys.stdout).run(received)
 
 

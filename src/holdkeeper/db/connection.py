@@ -18,7 +18,7 @@ from holdkeeper.db import schema
 from holdkeeper.db.failures import connect_failure, query_failure
 from holdkeeper.db.session import Connection, Params, Session
 from holdkeeper.db.threads import PolledSet, in_background
-from holdkeeper.db.url import connection_options, trying_first
+from holdkeeper.db.url import choose_url, connection_options, trying_first
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
 T = TypeVar("T")
@@ -47,7 +47,8 @@ class Database:
     def __init__(
         self, url: str | None = None, *, timeout: float = 10, retry: bool = True, most_queries: int = 4
     ) -> None:
-        self.options = connection_options(url)
+        self.url = choose_url(url)
+        self.options = connection_options(self.url)
         self.timeout = timeout
         self._retry = retry
         self._most_queries = most_queries
@@ -192,11 +193,11 @@ class Database:
         try:
             return opening.result(max(timeout, 0))
         except psycopg.Error as error:
-            raise connect_failure(error) from None
+            raise connect_failure(error, self.url.source) from None
         except TimeoutError:
             # Kept for the next attempt, or short attempts would never get past a first host that is silent.
             opening.add_done_callback(lambda late: None if late.exception() else self._take_back(late.result()))
-            raise connect_failure(psycopg.OperationalError("no answer in time")) from None
+            raise connect_failure(psycopg.OperationalError("no answer in time"), self.url.source) from None
 
     def _close_idle(self) -> None:
         with self._lock:

@@ -20,19 +20,22 @@ _TEMPORARY_STATES = (
 )
 
 
-def connect_failure(error: psycopg.Error) -> HoldkeeperError:
-    """libpq gives no error code before a connection is made, so this goes by its words."""
+def connect_failure(error: psycopg.Error, source: str) -> HoldkeeperError:
+    """libpq gives no error code before a connection is made, so this reads its message.
+
+    `source` is where the URL was given.
+    """
     text = str(error)
     if re.search("authentication failed|no password supplied", text):
-        return HoldkeeperError("The database refused the user or password; correct them in DATABASE_URL.")
+        return HoldkeeperError(f"The database refused the user or password; correct them in {source}.")
     if found := re.search(r'(database|role) ".*" does not exist', text):
-        return HoldkeeperError(f"The {found[0]}; create it, or correct DATABASE_URL.")
+        return HoldkeeperError(f"The {found[0]}; create it, or correct {source}.")
     if found := re.search("no pg_hba.conf entry|permission denied for database|not permitted to log in", text):
-        return HoldkeeperError(f"The database refused this user ({found[0]}); allow it, or correct DATABASE_URL.")
+        return HoldkeeperError(f"The database refused this user ({found[0]}); allow it, or correct {source}.")
     if found := re.search(r'invalid (?!integer)"?(\w+)"? value|(?:bad value for |connection option ")(\w+)', text):
-        return InvalidInput(f"The database URL has a bad value for {found[1] or found[2]}; correct DATABASE_URL.")
+        return InvalidInput(f"The database URL has a bad value for {found[1] or found[2]}; correct {source}.")
     cause = " ".join(text.partition("\n")[0].removeprefix("connection failed: ").split())
-    return Unavailable(f"Cannot reach the database ({cause}); check that it is running and that DATABASE_URL is right.")
+    return Unavailable(f"Cannot reach the database ({cause}); check that it is running and that {source} is right.")
 
 
 def query_failure(error: psycopg.Error) -> HoldkeeperError:
