@@ -14,7 +14,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 
-from holdkeeper.db import schema
+from holdkeeper.db import green, schema
 from holdkeeper.db.failures import connect_failure, query_failure
 from holdkeeper.db.session import Connection, Params, Session
 from holdkeeper.db.threads import PolledSet, in_background
@@ -184,7 +184,7 @@ class Database:
         conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
 
         def connect() -> Session:
-            connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+            connection = green.connect(conninfo, autocommit=True, prepare_threshold=None)
             # After a failover, a silent first host would cost every new connection more than a short lease can spare.
             self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
             return Session(connection)

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import selectors
 import socket
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from holdkeeper.db.threads import start_thread
@@ -43,13 +43,16 @@ def _surroundings() -> tuple[dict[str, str], tuple[int, int], list[str]]:
 
 class _Worker:
     def __init__(self) -> None:
+        from multiprocessing.connection import Connection  # not at the top: most hosts run no policy
+
         self.surroundings = _surroundings()
         self.loader: bytes | None = None
         self._killing = threading.Lock()
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            ours.setblocking(True)  # whatever default timeout the host has set
-            theirs.setblocking(True)
+            # A default timeout, gevent and eventlet all make sockets non-blocking, and the last two fake `setblocking`.
+            os.set_blocking(ours.fileno(), True)
+            os.set_blocking(theirs.fileno(), True)
             self._process = subprocess.Popen(
                 [
                     sys.executable,
@@ -69,12 +72,17 @@ class _Worker:
     @property
     def is_sound(self) -> bool:
         """An idle worker has nothing to say, unless it has died."""
-        return self._process.returncode is None and not self._channel.poll()
+        return self._process.returncode is None and not self._has_reply(0)
+
+    def _has_reply(self, timeout: float) -> bool:
+        with selectors.DefaultSelector() as selector:  # unlike the channel's `poll`, this lets other greenlets run
+            selector.register(self._channel.fileno(), selectors.EVENT_READ)
+            return bool(selector.select(timeout))
 
     def exchange(self, request: Hold | bytes, timeout: float) -> tuple[str, str | None]:
         try:
             self._channel.send(request)
-            if self._channel.poll(timeout):
+            if self._has_reply(timeout):
                 word, detail = json.loads(self._channel.recv_bytes())
             else:
                 word, detail = "callback_timeout", f"The policy gave no answer in {timeout:g} s, and was killed."
