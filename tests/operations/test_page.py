@@ -13,7 +13,7 @@ from support.pages import ROOT, code_blocks
 from support.roles import PASSWORD
 
 from holdkeeper import Ledger
-from holdkeeper.cli import app
+from holdkeeper.cli.commands import app
 from holdkeeper.daemon.settings import DEFAULT_METRICS_ADDRESS, tick_seconds
 from holdkeeper.local.binaries import find_binaries
 

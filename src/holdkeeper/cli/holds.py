@@ -2,7 +2,8 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated, Literal
+from enum import StrEnum
+from typing import Annotated
 
 import typer
 
@@ -28,12 +29,18 @@ app = command_group("Inspect holds, and close them as an operator.")
 Id = Annotated[str, typer.Argument(metavar="ID", help="From `holds list` or `holds show`.")]
 
 
+class State(StrEnum):
+    HELD = "held"
+    RECONCILED = "reconciled"
+    REFUNDED = "refunded"
+    EXPIRED = "expired"
+    ALL = "all"
+
+
 @app.command("list")
 def list_holds(
     tenant: Annotated[str | None, typer.Option(help="Only those that count against this budget.")] = None,
-    state: Annotated[
-        Literal["held", "reconciled", "refunded", "expired", "all"], typer.Option(help="Closed ones come newest first.")
-    ] = "held",
+    state: Annotated[State, typer.Option(help="Closed ones come newest first.")] = State.HELD,
     prefix: Annotated[str | None, typer.Option(help="Only those whose reference starts with this.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 200,
     url: Url = None,
@@ -41,7 +48,7 @@ def list_holds(
 ) -> None:
     """Open holds, oldest first, with what will close each."""
     with open_database(url) as database:
-        wanted = None if state == "all" else state
+        wanted = None if state is State.ALL else state.value
         found = holds.list_holds(database, tenant=tenant, state=wanted, prefix=prefix, limit=limit + 1)
     if as_json:
         print_json(found[:limit])

@@ -19,7 +19,7 @@ from holdkeeper.values import parse_duration, to_text, to_timeout
 
 TickSeconds = Annotated[
     str | None,
-    typer.Option(metavar="SECONDS", help="Instead of CYBEROS_AI_EXPIRY_TICK_SECONDS. 30 by default; 5 to 300."),
+    typer.Option(metavar="DURATION", help="Instead of CYBEROS_AI_EXPIRY_TICK_SECONDS. 30s by default; 5s to 5m."),
 ]
 Policies = Annotated[
     list[str] | None,
