@@ -13,14 +13,23 @@ NEED_UV := $(filter $(OWN_UV),$(UV))
 # The lock fixes the version and hash of whatever is installed; each target picks its own part of it.
 INSTALL := $(UV) pip install --quiet --python $(VENV) --constraints $(LOCK) --build-constraints $(LOCK) --editable
 HAS_POSTGRES := $(VENV)/bin/python -c 'from holdkeeper.local.binaries import system_binaries; exit(not system_binaries())'
+LOWEST_TESTS := tests/cli/test_start.py tests/cli/test_ledger_commands.py tests/daemon/test_metrics.py \
+	tests/daemon/test_logs.py tests/policy/test_runner.py tests/web/test_server.py tests/client/test_outages.py
 
-.PHONY: demo test lint chaos bench lock postgres
+.PHONY: demo test test-lowest lint chaos bench lock postgres
 
 demo: postgres
 	@$(VENV)/bin/holdkeeper demo
 
 test: $(VENV)/.dev postgres
 	$(VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+# The oldest release of each dependency that pyproject.toml allows, with tests that use every one of them.
+test-lowest: postgres
+	@$(PYTHON) -m venv --clear --without-pip $(VENV)-lowest
+	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable '.[ui]'
+	$(UV) pip install --quiet --python $(VENV)-lowest --group test
+	$(VENV)-lowest/bin/python -m pytest --numprocesses $(WORKERS) $(LOWEST_TESTS) $(ARGS)
 
 # mypy reads the types of the postgres extra.
 lint: $(VENV)/.dev $(VENV)/.postgres
