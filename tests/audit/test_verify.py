@@ -15,7 +15,7 @@ from support.holds import seed
 from support.sweeping import chain, set_default, tick
 
 from holdkeeper.audit.chain import read_chain
-from holdkeeper.audit.export import export_line, read_export
+from holdkeeper.audit.export import export_line, read_export, write_export
 from holdkeeper.audit.record import GENESIS, Head, chain_hash
 from holdkeeper.audit.verify import verify
 from holdkeeper.db.connection import Database
@@ -102,7 +102,7 @@ def test_tampering_in_the_database_exits_1_and_names_the_seq(swept_url, statemen
 def test_a_cut_tail_fails_against_a_kept_head_and_is_unproven_without(swept_url, lines, left):
     kept = Head(RECORDS, json.loads(lines[-1])["chain"])
     assert verify_lines(lines[:left], kept).first_bad_seq == left + 1
-    assert "unproven" in verify_lines(lines[:left]).message
+    assert ("unproven" if left else "is empty") in verify_lines(lines[:left]).message
 
     tamper(swept_url, f"DELETE FROM holdkeeper.audit WHERE seq > {left}")
     assert holdkeeper_json(swept_url, "audit", "verify", "--head", kept, expect=1)["first_bad_seq"] == left + 1
@@ -137,6 +137,40 @@ def test_a_chain_rewritten_from_scratch_fails_only_against_a_kept_head(swept_url
 def test_an_export_that_an_editor_saved_passes(lines, tmp_path, save):
     (tmp_path / "export").write_bytes(save("".join(lines)).encode())
     assert holdkeeper_json(None, "audit", "verify", "--file", tmp_path / "export")["records"] == RECORDS
+
+
+@pytest.mark.parametrize("content", ["", "\n \r\n", "\ufeff", "\ufeff\r\n"], ids=ascii)
+def test_an_empty_file_fails(tmp_path, content):
+    (tmp_path / "export").write_bytes(content.encode())
+    said = holdkeeper(None, "audit", "verify", "--file", "export", cwd=tmp_path, expect=1).stdout
+    assert said.startswith("The file export is empty")
+
+
+def test_an_export_that_stops_between_any_two_records_fails(swept_url, lines):
+    def stopping_after(count):
+        yield from map(json.loads, lines[:count])
+        raise ConnectionError
+
+    for count in range(1, RECORDS):
+        file = io.StringIO()
+        with pytest.raises(ConnectionError):
+            write_export(stopping_after(count), file)
+        found = verify_lines([file.getvalue()])
+        assert (found.ok, found.first_bad_seq) == (False, count)
+        assert "ends in the middle of a record" in found.message
+    assert holdkeeper(swept_url, "audit", "export").stdout == "".join(lines)
+
+
+def test_an_export_whose_database_goes_away_leaves_a_file_that_fails(url):
+    seed(url, 1100)  # two pages, and the first is more than a pipe holds
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([BIN / "holdkeeper", "audit", "export"], env=environment(url), text=True, **pipes) as export:
+        written = export.stdout.readline()
+        sql(url, "ALTER TABLE holdkeeper.audit RENAME TO gone")
+        written += export.stdout.read()
+    assert export.returncode == 1
+    found = holdkeeper_json(None, "audit", "verify", "--file", "/dev/stdin", input=written, expect=1)
+    assert found["first_bad_seq"] == 1000
 
 
 def test_an_export_can_be_piped_in(lines):

@@ -17,6 +17,13 @@ class Verification:
     first_bad_seq: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Incomplete:
+    """Stands in a stream of records where it ends too early."""
+
+    problem: str
+
+
 def verify(records: Iterable[object], kept: Head | None = None) -> Verification:
     head = Head(0, GENESIS)
 
@@ -27,6 +34,11 @@ def verify(records: Iterable[object], kept: Head | None = None) -> Verification:
         return broken(0, "the kept head is not that of an empty chain")
     for record in records:
         seq = head.seq + 1
+        if isinstance(record, Incomplete):
+            message = (
+                f"The file {record.problem}, as after a failed export; seq {seq} and any later ones are unverified."
+            )
+            return Verification(False, head.seq, str(head), message, seq)
         if not isinstance(record, dict) or record.keys() != _FIELDS:
             return broken(seq, "this is not a well-formed record")
         if type(record["seq"]) is not int or record["seq"] != seq:

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from holdkeeper.audit.chain import current_head, read_chain
-from holdkeeper.audit.export import export_line, read_export
+from holdkeeper.audit.export import read_export, write_export
 from holdkeeper.audit.record import Head
 from holdkeeper.audit.verify import Verification
 from holdkeeper.audit.verify import verify as verify_records
 from holdkeeper.cli.options import Json, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, progress_bar, say
+from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput
 
 app = command_group("Export and verify the hash chain.")
@@ -23,8 +24,7 @@ def export(url: Url = None, as_json: Annotated[bool, typer.Option("--json", hidd
     """Write the whole chain to stdout, one JSON record on each line."""
     with open_database(url) as database, progress_bar(hidden=sys.stdout.isatty()) as bar:
         total = current_head(database).seq
-        sys.stdout.writelines(map(export_line, bar.track(read_chain(database), total, description="Exporting")))
-        sys.stdout.flush()
+        write_export(bar.track(read_chain(database), total, description="Exporting"), sys.stdout)
 
 
 @app.command()
@@ -34,8 +34,8 @@ def verify(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Check every record's hash and link. Exits 1 at a break, and names the first bad seq."""
-    kept = None if head is None else Head.parse(head)
+    """Check every record's hash and link. Exits 1 at a break, naming the first bad seq, or on an empty file."""
+    kept = None if head is None else Head.parse(trim(head))
     found = _verify_file(file, kept) if file else _verify_database(url, kept)
     if as_json:
         print_json(found)

@@ -1,0 +1,59 @@
+"""Trim what people paste. A name may really have a space at an end, so one that exists exactly as given is kept."""
+
+import sys
+from typing import TypeVar
+
+from holdkeeper.db.connection import Database
+from holdkeeper.values import to_hold_id, to_text
+
+Text = TypeVar("Text", str, str | None)
+
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # the last is U+3000
+# Zero-width spaces, the byte-order mark, and marks of writing direction.
+_INVISIBLE = "\u200b\u2060\ufeff\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+
+
+def trim(text: Text) -> Text:
+    return text if text is None else text.strip(_SPACES + _INVISIBLE)
+
+
+def tenant(database: Database, text: Text) -> Text:
+    # The table, not the view: it also has tenants whose only holds were inserted by hand.
+    return _trim_unless_found(database, text, "SELECT FROM holdkeeper.budget WHERE tenant_id = %(text)s")
+
+
+def hold_reference(database: Database, text: str, of_tenant: str | None) -> str:
+    query = "SELECT FROM holdkeeper.holds WHERE reference = %(text)s AND coalesce(tenant = %(tenant)s, true)"
+    return _trim_unless_found(database, text, query, tenant=of_tenant and to_text(of_tenant, "tenant"))
+
+
+def budget_call_reference(database: Database, text: Text, op: str, of_tenant: str) -> Text:
+    """If an earlier grant or adjustment had this exact reference, trimming it would move the money again."""
+    query = "SELECT FROM holdkeeper.receipt WHERE reference = %(text)s AND op = %(op)s AND tenant_id = %(tenant)s"
+    return _trim_unless_found(database, text, query, op=op, tenant=to_text(of_tenant, "tenant"))
+
+
+def refund_reference(database: Database, text: Text, hold_id: str) -> Text:
+    """The same for a refund, whose reference is unique within its hold's tenant."""
+    query = """SELECT FROM holdkeeper.receipt WHERE reference = %(text)s AND op = 'refund'
+               AND tenant_id = (SELECT tenant FROM holdkeeper.holds WHERE hold_id = %(hold_id)s)"""
+    return _trim_unless_found(database, text, query, hold_id=to_hold_id(hold_id))
+
+
+def prefix(database: Database, text: Text) -> Text:
+    """A shorter prefix matches more holds, so this says when it trims, and never makes the one that matches all."""
+    if not trim(text):
+        return text
+    query = """SELECT FROM holdkeeper.policy WHERE prefix = %(text)s
+               UNION ALL SELECT FROM holdkeeper.holds WHERE starts_with(reference, %(text)s)"""
+    chosen = _trim_unless_found(database, text, query)
+    if chosen != text:
+        print(f"No hold or policy has the prefix {text!r}, so {chosen!r} is used.", file=sys.stderr)
+    return chosen
+
+
+def _trim_unless_found(database: Database, text: Text, query: str, **params: object) -> Text:
+    if text is None or text == trim(text):
+        return text
+    [row] = database.rows(f"SELECT EXISTS ({query})", params | {"text": to_text(text, "a name")}, needs="ledger")
+    return text if row["exists"] else trim(text)
