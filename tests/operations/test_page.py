@@ -35,11 +35,14 @@ def test_the_steps_for_roles_backup_and_restore(own_postgres, tmp_path):
     (_, create), (_, migrate) = code_blocks(PAGE, "Roles")
     (_, back_up), (_, restore) = code_blocks("docs/database.md", "Backup and restore")
 
+    sql(own_postgres.url, f"CREATE ROLE administrator LOGIN CREATEROLE CREATEDB PASSWORD '{PASSWORD}'")
+    administrator = own_postgres.url_for("postgres", "administrator", PASSWORD)
+
     def create_roles_and_database():
         for statement in create.splitlines():
-            sql(own_postgres.url, statement)
+            sql(administrator, statement)
         for role in re.findall(r"CREATE ROLE (\w+)", create):
-            sql(own_postgres.url, f"ALTER ROLE {role} PASSWORD '{PASSWORD}'")
+            sql(administrator, f"ALTER ROLE {role} PASSWORD '{PASSWORD}'")
 
     def run(steps):
         subprocess.run(["bash", "-ec", steps], env=env, cwd=tmp_path, check=True)
@@ -83,7 +86,8 @@ def test_the_settings_are_the_variables_that_the_source_reads():
     source = "\n".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     direct = r'(?:environ\.get\(|getenv\(|environ\[|envvar=)"(\w+)"|"(\w+)" (?:not )?in os\.environ'
     read = {"".join(found) for found in re.findall(direct, source)}
-    read |= set(re.findall(r"\b(?:HOLDKEEPER|CYBEROS)_[A-Z_]+", source))
+    read |= set(re.findall(r"\b(?:(?:HOLDKEEPER|CYBEROS)_[A-Z_]+|DATABASE_URL)", source))
+    read.add("OTEL_SERVICE_NAME")  # by OpenTelemetry's resource detector
     listed = [name for names, *_ in first_table("Settings") for name in names]
     assert [name for name in read if not any(fnmatch(name, pattern) for pattern in listed)] == []
     assert [pattern for pattern in listed if not any(fnmatch(name, pattern) for name in read)] == []
