@@ -13,8 +13,15 @@ NEED_UV := $(filter $(OWN_UV),$(UV))
 # The lock fixes the version and hash of whatever is installed; each target picks its own part of it.
 INSTALL := $(UV) pip install --quiet --python $(VENV) --constraints $(LOCK) --build-constraints $(LOCK) --editable
 HAS_POSTGRES := $(VENV)/bin/python -c 'from holdkeeper.local.binaries import system_binaries; exit(not system_binaries())'
-LOWEST_TESTS := tests/cli/test_start.py tests/cli/test_ledger_commands.py tests/daemon/test_metrics.py \
-	tests/daemon/test_logs.py tests/policy/test_runner.py tests/web/test_server.py tests/client/test_outages.py
+# Between them, these use every dependency.
+LOWEST_TESTS := tests/cli/test_start.py tests/daemon/test_logs.py tests/daemon/test_metrics.py tests/policy/test_runner.py \
+	tests/client/test_outages.py \
+	tests/audit/test_verify.py::test_a_progress_bar_shows_on_a_terminal_and_nowhere_else \
+	tests/cli/test_ledger_commands.py::test_budget_set_mirrors_the_python_call \
+	tests/cli/test_ledger_commands.py::test_grant_and_adjust_take_negative_amounts_and_say_when_they_replay \
+	tests/db/test_bad_input.py::test_an_error_names_the_option_if_that_was_used \
+	tests/db/test_bad_input.py::test_an_unknown_parameter_is_named \
+	tests/web/test_server.py::test_bad_addresses_get_a_page_that_names_the_cause
 
 .PHONY: demo test test-lowest lint chaos bench lock postgres
 
@@ -24,10 +31,10 @@ demo: postgres
 test: $(VENV)/.dev postgres
 	$(VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
-# The oldest release of each dependency that pyproject.toml allows, with tests that use every one of them.
+# The oldest release of each dependency that pyproject.toml allows. Where psutil's has no wheel, the oldest that has.
 test-lowest: postgres
 	@$(PYTHON) -m venv --clear --without-pip $(VENV)-lowest
-	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable '.[ui]'
+	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --only-binary psutil --editable '.[ui]'
 	$(UV) pip install --quiet --python $(VENV)-lowest --group test
 	$(VENV)-lowest/bin/python -m pytest --numprocesses $(WORKERS) $(LOWEST_TESTS) $(ARGS)
 

@@ -12,7 +12,8 @@ from support.pages import ROOT
 
 # Python imports this at start-up. It signals its own process when the driver's slow import begins.
 SIGNAL_DURING_IMPORT = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 sys.addaudithook(lambda event, args: event == "import" and args[0] == "psycopg" and os.kill(os.getpid(), {}))
 """
 

@@ -61,11 +61,11 @@ def _in_real_thread(work: Callable[[], T]) -> T:
         except Exception as error:  # returned, since both libraries print what a thread raises
             return error
 
-    outcome: T | Exception
     if _is_patched_by_gevent():
-        outcome = importlib.import_module("gevent").get_hub().threadpool.apply(attempt)
+        run = importlib.import_module("gevent").get_hub().threadpool.apply
     else:
-        outcome = importlib.import_module("eventlet.tpool").execute(attempt)
+        run = importlib.import_module("eventlet.tpool").execute
+    outcome: T | Exception = run(attempt)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
