@@ -102,7 +102,24 @@ def test_show_and_list_explain_a_refusal(ledger, url):
     shown = holdkeeper_json(url, "budget", "show", "key")
     assert (shown["binds"], shown["largest_holds"][0]["reference"]) == ("acme", "leased")
     text = "\n".join(lines(url, "budget", "show", "key"))
-    assert all(part in text for part in ["acme 100 55 42 3", "The budget that binds is acme.", *closers.values()])
+    assert all(part in text for part in ["acme 100 55 42 3", "up to 3 fits, which is what acme has", *closers.values()])
+    ledger.reserve("key", 3, ttl=None)
+    assert "Reserves are refused, since acme has nothing available." in lines(url, "budget", "show", "key")
+
+
+def test_show_speaks_of_no_limit_being_reached_on_a_nearly_empty_budget(ledger, url):
+    spend(ledger, 1)
+    assert lines(url, "budget", "show", "acme")[-1] == "A reserve of up to 99 fits, which is what acme has available."
+
+
+def test_budget_set_says_whether_it_created_or_changed(ledger, url):
+    def said(*options):
+        return lines(url, "budget", "set", "key", *options)[0]
+
+    assert said("--cap", "10") == "Created the budget 'key'."
+    assert said("--cap", "10.0") == "The budget 'key' had these settings already, so nothing changed."
+    changed = said("--cap", "unlimited", "--also", "acme")
+    assert changed == "Changed the budget 'key': cap from 10 to unlimited; also from none to acme."
 
 
 def test_list_filters_and_says_when_there_are_more(ledger, url):
@@ -195,7 +212,7 @@ def test_a_narrow_terminal_breaks_no_id_name_or_amount(ledger, url, columns, hea
     ("code", "said", "command"),
     [
         (1, "holdkeeper budget set", ["budget", "show", "nobody"]),
-        (2, "needs a cap", ["budget", "set", "new"]),
+        (2, "--cap AMOUNT, --cap unlimited or --prepaid", ["budget", "set", "new"]),
         (2, "actual must not be negative", ["holds", "settle", "0" * 32, "-1"]),
         (1, "There is no hold", ["holds", "release", "0" * 32]),
         (1, "holds list", ["holds", "show", "nothing"]),

@@ -7,6 +7,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from holdkeeper.cli import pasted
 from holdkeeper.cli.holds import print_holds
 from holdkeeper.cli.options import (
     SIGNED_ARGUMENTS,
@@ -19,7 +20,8 @@ from holdkeeper.cli.options import (
     day,
     open_database,
 )
-from holdkeeper.cli.output import print_json, print_table, say
+from holdkeeper.cli.output import cell, print_json, print_table, say
+from holdkeeper.cli.pasted import trim
 from holdkeeper.client.calls import Unchanged
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Balance, Period
@@ -46,29 +48,61 @@ def set_budget(
     as_json: Json = False,
 ) -> None:
     """Create a budget, or change the named fields only."""
+    cap = trim(cap)
     with OperatorLedger(url) as ledger:
+        tenant = pasted.tenant(ledger.database, tenant)
+        before = budgets.settings(ledger.database, tenant)
+        if before is None and cap is None and not prepaid:
+            raise InvalidInput(
+                f"There is no budget {tenant!r}, and a new one needs a cap; "
+                "add --cap AMOUNT, --cap unlimited or --prepaid."
+            )
+        linked = [pasted.tenant(ledger.database, name) for name in also or ()]
         balance = ledger.set_budget(
             tenant,
             cap=Unchanged.VALUE if cap is None else None if cap.lower() in ("unlimited", "none") else cap,
-            period=cast(Period | None, period),
-            timezone=timezone,
+            period=cast(Period | None, trim(period)),
+            timezone=trim(timezone),
             prepaid=prepaid or None,
-            also=[name for name in also if name] if also else None,
+            also=[name for name in linked if name] if also else None,
         )
+        change = _describe_change(tenant, before, budgets.settings(ledger.database, tenant) or {})
+    print(printable(change), file=sys.stderr if as_json else sys.stdout)
     _print_balance(tenant, balance, as_json)
+
+
+def _describe_change(tenant: str, before: dict[str, Any] | None, after: dict[str, Any]) -> str:
+    def shown(value: object) -> str:
+        return "unlimited" if value is None else "none" if value == [] else cell(value)
+
+    if before is None:
+        return f"Created the budget {tenant!r}."
+    changes = [
+        f"{name} from {shown(before[name])} to {shown(new)}" for name, new in after.items() if new != before[name]
+    ]
+    if changes:
+        return f"Changed the budget {tenant!r}: {'; '.join(changes)}."
+    return f"The budget {tenant!r} had these settings already, so nothing changed."
 
 
 @app.command()
 def show(tenant: str, url: Url = None, as_json: Json = False) -> None:
-    """Why is this tenant refused? The budget that binds, its largest open holds, and what will close each."""
+    """Why is this tenant refused? What its budgets have available, and the largest open holds in the way."""
     with open_database(url) as database:
-        found = budgets.explain_budget(database, tenant)
+        found = budgets.explain_budget(database, pasted.tenant(database, tenant))
     if as_json:
         print_json(found)
         return
-    _print_budgets([found, *found["counts_against"]], "period", "timezone")
+    shown = [found, *found["counts_against"]]
+    _print_budgets(shown, "period", "timezone")
     say()
-    say(f"The budget that binds is {found['binds']}." if found["binds"] else "No cap applies.")
+    limiting = next((budget for budget in shown if budget["tenant"] == found["binds"]), None)
+    if limiting is None:
+        say("No cap applies.")
+    elif limiting["available"] <= 0:
+        say(f"Reserves are refused, since {limiting['tenant']} has nothing available.")
+    else:
+        say(f"A reserve of up to {cell(limiting['available'])} fits, which is what {limiting['tenant']} has available.")
     if found["largest_holds"]:
         say("Its largest open holds:")
         print_holds(found["largest_holds"])
@@ -91,7 +125,9 @@ def list_budgets(url: Url = None, as_json: Json = False) -> None:
 def grant(tenant: str, amount: str, reference: Reference = None, url: Url = None, as_json: Json = False) -> None:
     """Add credit to a prepaid budget. A negative amount takes it back."""
     with OperatorLedger(url) as ledger:
-        _print_balance(tenant, ledger.grant(tenant, amount, reference=reference), as_json)
+        tenant = pasted.tenant(ledger.database, tenant)
+        reference = pasted.budget_call_reference(ledger.database, reference, "grant", tenant)
+        _print_balance(tenant, ledger.grant(tenant, trim(amount), reference=reference), as_json)
 
 
 @app.command(context_settings=SIGNED_ARGUMENTS)
@@ -100,7 +136,9 @@ def adjust(
 ) -> None:
     """Record a charge that has no hold. A negative amount gives money back."""
     with OperatorLedger(url) as ledger:
-        _print_balance(tenant, ledger.adjust(tenant, amount, reference=reference, note=note), as_json)
+        tenant = pasted.tenant(ledger.database, tenant)
+        reference = pasted.budget_call_reference(ledger.database, reference, "adjust", tenant)
+        _print_balance(tenant, ledger.adjust(tenant, trim(amount), reference=reference, note=note), as_json)
 
 
 def spend(

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from holdkeeper.audit.chain import current_head
+from holdkeeper.cli import pasted
 from holdkeeper.cli.options import (
     SIGNED_ARGUMENTS,
     Json,
@@ -19,6 +20,7 @@ from holdkeeper.cli.options import (
     open_database,
 )
 from holdkeeper.cli.output import print_fields, print_json, print_table, say
+from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.model import Hold
 from holdkeeper.reports import holds
@@ -48,6 +50,7 @@ def list_holds(
 ) -> None:
     """Open holds, oldest first, with what will close each."""
     with open_database(url) as database:
+        tenant, prefix = pasted.tenant(database, tenant), pasted.prefix(database, prefix)
         wanted = None if state is State.ALL else state.value
         found = holds.list_holds(database, tenant=tenant, state=wanted, prefix=prefix, limit=limit + 1)
     if as_json:
@@ -69,6 +72,8 @@ def show(
 ) -> None:
     """Was I charged? The hold, and its history from the chain, with who did what."""
     with open_database(url) as database:
+        tenant = pasted.tenant(database, tenant)
+        id_or_reference = pasted.hold_reference(database, id_or_reference, tenant)
         found = holds.search_holds(database, id_or_reference, tenant)
         if not found:
             raise UnknownHold(f"No hold has the id or reference {id_or_reference!r}; see `holdkeeper holds list`.")
@@ -96,14 +101,14 @@ def show(
 def settle(id: Id, actual: str, url: Url = None, as_json: Json = False) -> None:
     """State a hold's whole cost."""
     with OperatorLedger(url) as ledger:
-        _print_hold(ledger.settle(id, actual), as_json)
+        _print_hold(ledger.settle(trim(id), trim(actual)), as_json)
 
 
 @app.command()
 def release(id: Id, reason: Note = None, url: Url = None, as_json: Json = False) -> None:
     """Close a hold with no further charge."""
     with OperatorLedger(url) as ledger:
-        _print_hold(ledger.release(id, reason), as_json)
+        _print_hold(ledger.release(trim(id), reason), as_json)
 
 
 @app.command(context_settings=SIGNED_ARGUMENTS)
@@ -117,10 +122,11 @@ def refund(
 ) -> None:
     """Give back what a closed hold charged."""
     with OperatorLedger(url) as ledger:
-        hold = ledger.refund(id, amount, reference=reference, note=note)
+        reference = pasted.refund_reference(ledger.database, reference, trim(id))
+        hold = ledger.refund(trim(id), trim(amount), reference=reference, note=note)
         _print_hold(hold, as_json)
         if not as_json:
-            print_fields(holds.search_holds(ledger._database, str(hold.id))[0], "net_cost")
+            print_fields(holds.search_holds(ledger.database, str(hold.id))[0], "net_cost")
 
 
 def print_holds(found: list[holds.HoldReport]) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from holdkeeper.cli.pasted import trim
 from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
@@ -47,7 +48,7 @@ def command_group(help: str, *, no_args_is_help: bool = True) -> typer.Typer:
 
 def day(text: str, name: str) -> date:
     try:
-        return date.fromisoformat(text)
+        return date.fromisoformat(trim(text))
     except ValueError:
         raise InvalidInput(f"{name} is {text!r}, which is not a day; write it as 2026-05-15.") from None
 
@@ -60,8 +61,10 @@ def open_database(url: str | None) -> Database:
 
 
 class OperatorLedger(Ledger):
+    """A ledger whose changes the audit chain records as an operator's."""
+
     _actor = "operator"
 
     def __init__(self, url: str | None) -> None:
         super().__init__(url)
-        self._database = open_database(url)
+        self._database = self.database = open_database(url)

@@ -10,6 +10,7 @@ from uuid import UUID
 
 import typer
 
+from holdkeeper.cli import pasted
 from holdkeeper.cli.options import Json, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, print_table, progress_bar, say
 from holdkeeper.model import Outcome, ReconcileReport
@@ -37,12 +38,13 @@ def reconcile(
     from holdkeeper.daemon.logs import send_logs_to
 
     send_logs_to(sys.stderr)
-    selection = Selection(parse_duration(older_than, "--older-than"), tenant, prefix)
+    age = parse_duration(older_than, "--older-than")
     seconds = to_timeout(parse_duration(timeout, "--policy-timeout"), "--policy-timeout")
     outcomes: list[Outcome] = []
     costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:
-        policy = prepare(reconciler, database, seconds)
+        selection = Selection(age, pasted.tenant(database, tenant), pasted.prefix(database, prefix))
+        policy = prepare(pasted.trim(reconciler), database, seconds)
         task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
 
         def hear(outcome: Outcome, detail: str | None) -> None:
@@ -101,6 +103,7 @@ def drop(
 ) -> None:
     """End a prefix's cover, so that its holds expire by their leases again."""
     with open_database(url) as database:
+        prefix = pasted.prefix(database, prefix)
         cover.drop(database, prefix, force=force)
     if as_json:
         print_json({"dropped": prefix})

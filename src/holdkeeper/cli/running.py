@@ -7,10 +7,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from holdkeeper.cli import pasted
 from holdkeeper.cli.options import Json, Url, open_database
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
+from holdkeeper.db.connection import Database
 from holdkeeper.db.migrate import migrate as migrate_database
 from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
@@ -28,6 +30,8 @@ Policies = Annotated[
 OlderThan = Annotated[str, typer.Option(metavar="DURATION", help="Ask policies only about holds older than this.")]
 PolicyTimeout = Annotated[str, typer.Option(metavar="DURATION", help="How long a policy may take for one hold.")]
 Roles = list[str] | None
+
+_PREFIX_LOOKUP_SECONDS = 3  # a daemon has 5 s to stop after a signal
 
 
 def demo() -> None:
@@ -49,10 +53,10 @@ def dev(
     from holdkeeper.daemon.process import Daemon
     from holdkeeper.local import LocalPostgres
 
-    chosen = _settings(tick_seconds, True, policies, older_than, policy_timeout)
     with LocalPostgres(folder) as server:
         with open_database(server.url) as database:
             migrate_database(database)
+        chosen = _settings(server.url, tick_seconds, True, policies, older_than, policy_timeout)
         # Where HOLDKEEPER_DATABASE_URL is set, it would win and lead to another database.
         for variable in sorted({"DATABASE_URL", url_variable()}):
             print(f"export {variable}={server.url}", flush=True)
@@ -91,7 +95,7 @@ def run(
     received = catch_stop_signals()
     from holdkeeper.daemon.process import Daemon
 
-    Daemon(url, _settings(tick_seconds, catch_up, policies, older_than, policy_timeout), sys.stdout).run(received)
+    Daemon(url, _settings(url, tick_seconds, catch_up, policies, older_than, policy_timeout), sys.stdout).run(received)
     os._exit(0)  # a thread may still be stuck on the network
 
 
@@ -123,20 +127,32 @@ def tick(url: Url = None, as_json: Json = False) -> None:
 
 
 def _settings(
-    tick_seconds: str | None, catch_up: bool, policies: list[str] | None, older_than: str, policy_timeout: str
+    url: str | None,
+    tick_seconds: str | None,
+    catch_up: bool,
+    policies: list[str] | None,
+    older_than: str,
+    policy_timeout: str,
 ) -> settings.Settings:
-    reconcilers: dict[str, str] = {}
-    for policy in policies or ():
-        # At the last =, since a reference may well have one.
-        prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
-        if not equals or not reconciler or len(prefix) > 255:
-            raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
-        if reconcilers.setdefault(prefix, reconciler) != reconciler:
-            raise InvalidInput(f"The prefix {prefix!r} has two policies; give it one.")
     return settings.Settings(
         settings.tick_seconds(tick_seconds),
         catch_up,
-        reconcilers,
+        _reconcilers_by_prefix(url, policies or []),
         parse_duration(older_than, "--older-than"),
         to_timeout(parse_duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
     )
+
+
+def _reconcilers_by_prefix(url: str | None, policies: list[str]) -> dict[str, str]:
+    reconcilers: dict[str, str] = {}
+    for policy in policies:
+        # At the last =, since a reference may well have one.
+        prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
+        reconciler = pasted.trim(reconciler)
+        if not equals or not reconciler or len(prefix) > 255:
+            raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
+        with Database(url, timeout=_PREFIX_LOOKUP_SECONDS) as database:  # connects only if there is something to trim
+            prefix = pasted.prefix(database, prefix)
+        if reconcilers.setdefault(prefix, reconciler) != reconciler:
+            raise InvalidInput(f"The prefix {prefix!r} has two policies; give it one.")
+    return reconcilers

@@ -41,6 +41,17 @@ def fullest_budgets(database: Database, *, containing: str = "", limit: int, off
     )
 
 
+def settings(database: Database, tenant: str) -> dict[str, Any] | None:
+    """What `set_budget` can change, or None if there is no such budget. A prepaid one's cap is not a setting."""
+    rows = database.rows(
+        """SELECT CASE WHEN NOT prepaid THEN cap END AS cap, period, timezone, "also"
+           FROM holdkeeper.budgets WHERE tenant = %s""",
+        [to_text(tenant, "tenant")],
+        needs="ledger",
+    )
+    return rows[0] if rows else None
+
+
 def find_budget(database: Database, tenant: str) -> BudgetReport:
     """`binds` is the budget with least available of this one and those that it `counts_against`."""
     [found] = database.rows("SELECT * FROM holdkeeper.balance(%s::text)", [to_text(tenant, "tenant")], needs="ledger")
@@ -56,7 +67,7 @@ def find_budget(database: Database, tenant: str) -> BudgetReport:
 
 
 def explain_budget(database: Database, tenant: str) -> BudgetReport:
-    """Why is this tenant refused? The budget, and the `largest_holds` of the one that binds."""
+    """Why is this tenant refused? The budget, and the `largest_holds` of the one that has least available."""
     found = find_budget(database, tenant)
     largest = list_holds(database, tenant=found["binds"] or tenant, largest_first=True, limit=_LARGEST_HOLDS)
     return found | {"largest_holds": largest}
