@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import scale, speed
+from bench import scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -55,11 +55,19 @@ def report_scale(options):
     print("\nHolds a second through a trivial policy:", judged(f"{rate:,.0f}", rate >= 1000))
 
 
+def report_upgrade(options):
+    heading("Holds", "`migrate`", "Longest wait of a reserve and settle", "Pairs beside it, none failed")
+    seconds, longest, pairs = upgrade.measure(options.size * 20)
+    line(f"{options.size * 20:,}", f"{seconds:.1f} s", f"{longest:.1f} s", f"{pairs:,}")
+
+
+PARTS = {"speed": report_speed, "scale": report_scale, "upgrade": report_upgrade}
+
 parser = argparse.ArgumentParser("make bench ARGS=")
-parser.add_argument("part", nargs="?", choices=["speed", "scale"], default="speed")
+parser.add_argument("part", nargs="?", choices=PARTS, default="speed")
 parser.add_argument("--rounds", type=int, default=5, help="turns of each side; the median counts")
 parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
 parser.add_argument("--size", type=int, default=50_000, help="the smaller backlog to drain; all sizes follow from it")
 parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
 options = parser.parse_args()
-{"speed": report_speed, "scale": report_scale}[options.part](options)
+PARTS[options.part](options)

@@ -1,6 +1,7 @@
 """Calls that meet the upgrade from 0.1. Its client is stood in for by the statements that it sends."""
 
 import json
+import threading
 
 import psycopg
 import pytest
@@ -61,6 +62,26 @@ def test_calls_that_wait_for_the_upgrade_go_on_with_its_logic_or_name_the_cure(s
     assert "upgrade holdkeeper" in str(batch.exception())
     assert reserver.balance("org").spent == 3
     assert problems(site.app) == []
+
+
+def test_readers_and_writers_that_never_pause_do_not_keep_it_from_its_locks(site, connect):
+    def keep_running(connection, statement):
+        while not upgraded.is_set():
+            connection.execute(statement)
+
+    upgraded = threading.Event()
+    statements = [
+        "SELECT holdkeeper.balance('org')",
+        "SELECT count(*) FROM holdkeeper.charges",
+        "SELECT count(*) FROM cost_ledger_hold",
+        "SELECT holdkeeper.reserve('org', 0, NULL, gen_random_uuid()::text)",
+    ]
+    traffic = [start(keep_running, connect(), statement) for statement in statements]
+    try:
+        migrated(site.owner)
+    finally:
+        upgraded.set()
+    assert [running.exception() for running in traffic] == [None] * len(statements)
 
 
 def test_an_old_client_that_stays_connected_is_told_the_cure_and_changes_nothing(site, connect):

@@ -110,15 +110,26 @@ def _migrate(connection: Connection, found: Installation, roles: dict[str, list[
 
 def _update_tables(connection: Connection, scripts: Scripts, version: int) -> None:
     if not version:
-        return _run(connection, scripts.migrations(version))
+        _run(connection, scripts.migrations(version))
+        return
     wanted = rehearse(connection, scripts)
-    # Each call reads this table first. So calls in progress end before this goes on, and new ones wait for its end.
-    connection.execute("LOCK TABLE holdkeeper.installation")
+    _stop_traffic(connection, scripts.host)
     try:
         _run(connection, scripts.migrations(version))
     except (errors.UndefinedTable, errors.UndefinedColumn) as error:
         raise data_gone([f"a table or a column ({error.diag.message_primary})"]) from error
-    return repair_tables(connection, wanted, scripts.host)
+    repair_tables(connection, wanted, scripts.host)
+
+
+def _stop_traffic(connection: Connection, host: str) -> None:
+    """Lock what calls and reads lock first. Those in progress then end, and new ones wait with no lock of their own."""
+    connection.execute("LOCK TABLE holdkeeper.installation")
+    views = """SELECT format('%%I.%%I', schemaname, viewname) FROM pg_views
+               WHERE (schemaname = 'holdkeeper' OR schemaname = %s AND viewname IN ('cost_ledger', 'cost_ledger_hold'))
+                 AND viewowner = current_user"""
+    for (view,) in connection.execute(views, [host]).fetchall():
+        # This changes nothing. LOCK would take the view's tables too, while readers of other views still wait for them.
+        connection.execute(f"ALTER VIEW {view} OWNER TO CURRENT_USER")
 
 
 def _fingerprint(connection: Connection, scripts: Scripts) -> str:

@@ -1,4 +1,4 @@
--- Each charge and each day's total, against the audit records. A record's day follows the zone that its budget had then.
+-- Each charge and each day's total, against the audit records. A day follows the zone that its budget had then.
 
 WITH zone_span AS (
     SELECT tenant AS name, zone, place AS since, lead(place) OVER (PARTITION BY tenant ORDER BY place) AS until
@@ -19,7 +19,8 @@ FROM (SELECT name, day, sum(charge) AS derived FROM recorded GROUP BY name, day)
 FULL JOIN holdkeeper.daily_spend stored(name, day, spent) USING (name, day)
 WHERE coalesce(spent, 0) <> coalesce(derived, 0)
 UNION ALL
-SELECT tenant, format('has %s charge of %s at %s, dated %s', CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost a' END,
+SELECT tenant, format('has %s charge of %s at %s, dated %s',
+                      CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost a' END,
                       trim_scale(amount), holdkeeper.time_text(at), day)
 FROM (SELECT tenant_id AS tenant, also, hold_id, at, day, amount, 1 AS copies FROM holdkeeper.charge
       UNION ALL

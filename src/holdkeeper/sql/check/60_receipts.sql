@@ -9,7 +9,7 @@ WITH receipted(op, kind, word) AS (
     UNION ALL
     SELECT tenant, word, hold_id, at, amount, -1 FROM holdkeeper.records JOIN receipted USING (kind)
 )
-SELECT tenant, format('has %s receipt for the %s at %s', CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost the' END,
-                      word, holdkeeper.time_text(at))
+SELECT tenant, format('has %s receipt for the %s at %s',
+                      CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost the' END, word, holdkeeper.time_text(at))
 FROM both_sides GROUP BY tenant, word, hold_id, at, CASE WHEN word <> 'refund' THEN amount END
 HAVING sum(copies) < 0 OR (sum(copies) > 0 AND word <> 'refund')

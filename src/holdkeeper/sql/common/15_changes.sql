@@ -26,7 +26,8 @@ CREATE OR REPLACE FUNCTION holdkeeper.record_changes(changes holdkeeper.change[]
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO holdkeeper.audit_pending (
-        at, kind, actor, role, policy, tick_id, tenant_id, also, hold_id, state, expires_at, amount, held_change, charge)
+        at, kind, actor, role, policy, tick_id, tenant_id, also, hold_id, state, expires_at, amount, held_change,
+        charge)
     SELECT at, kind, actor, CASE WHEN actor IS NOT NULL THEN session_user END, policy, tick_id, budgets[1], budgets[2:],
            hold_id, state, expires_at, amount, held_change, charge
     FROM unnest(changes);
@@ -46,12 +47,14 @@ LANGUAGE sql STABLE AS $$
         'charge_usd', holdkeeper.amount_text(pending.charge),
         'expired_hold_ids', pending.expired_hold_ids,
         'expires_at', holdkeeper.time_text(pending.expires_at),
-        'held_change_usd', CASE WHEN pending.kind <> 'hold_expired' THEN holdkeeper.amount_text(pending.held_change) END,
+        'held_change_usd', CASE WHEN pending.kind <> 'hold_expired'
+                                THEN holdkeeper.amount_text(pending.held_change) END,
         'hold_id', pending.hold_id,
         'kind', 'ai.' || pending.kind,
         'policy', pending.policy,
         'prefix', pending.prefix,
-        'refund_amount_usd', CASE WHEN pending.kind = 'hold_expired' THEN holdkeeper.amount_text(-pending.held_change) END,
+        'refund_amount_usd', CASE WHEN pending.kind = 'hold_expired'
+                                  THEN holdkeeper.amount_text(-pending.held_change) END,
         'role', pending.role,
         'state', pending.state,
         'tenant_id', pending.tenant_id,

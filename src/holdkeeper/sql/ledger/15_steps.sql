@@ -16,7 +16,8 @@ DECLARE
     refused text;
 BEGIN
     IF call.seen_version IS NOT NULL THEN
-        refused := CASE WHEN NOT is_open THEN 'already_closed' WHEN hold.version <> call.seen_version THEN 'changed' END;
+        refused := CASE WHEN NOT is_open THEN 'already_closed'
+                        WHEN hold.version <> call.seen_version THEN 'changed' END;
     ELSIF NOT is_open AND call.op IN ('reserve', 'heartbeat', 'resize') THEN
         refused := 'hold_closed';
     END IF;

@@ -19,7 +19,8 @@ BEGIN
                              FROM holdkeeper.hold hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
             FROM json_populate_recordset(NULL::holdkeeper.call, batch) call;
     ELSE
-        RETURN QUERY SELECT result.status, result.message FROM holdkeeper.apply(batch, lock_wait_ms, wait_for, NULL) result;
+        RETURN QUERY
+            SELECT result.status, result.message FROM holdkeeper.apply(batch, lock_wait_ms, wait_for, NULL) result;
     END IF;
 END $$;
 
