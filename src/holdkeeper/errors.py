@@ -8,7 +8,15 @@ from uuid import UUID
 
 
 class HoldkeeperError(Exception):
-    """The base of every error here, and any database error that has no class of its own."""
+    """The base of every error here, and any database error that has no class of its own.
+
+    Unless it is a refusal, it has what repeats the call: `getattr(ledger, error.operation)(**error.arguments)`.
+    """
+
+    operation: str | None = None
+    arguments: Mapping[str, Any] = {}
+    reference: str | None = None
+    hold_id: UUID | None = None
 
 
 class InvalidInput(HoldkeeperError):
@@ -49,12 +57,4 @@ class OverBudget(HoldkeeperError):
 
 
 class Unavailable(HoldkeeperError):
-    """The database did not answer in time, so the outcome is unknown.
-
-    Repeating the call is safe: `getattr(ledger, error.operation)(**error.arguments)`.
-    """
-
-    operation: str | None = None
-    arguments: Mapping[str, Any] = {}
-    reference: str | None = None
-    hold_id: UUID | None = None
+    """The database did not answer in time, so the outcome is unknown. Repeating the call is safe."""

@@ -22,8 +22,8 @@ def proxy(url):
 
 
 @pytest.fixture(params=["Ledger", "AsyncLedger"])
-def connect(request, url):
-    """Makes each client in turn, with blocking calls, and closes it after the test."""
+def connect(request, url, proxy):
+    """Makes each client in turn, with blocking calls, and closes it after the test, while `proxy` is still there."""
     with ExitStack() as stack:
 
         def make(url=url, **options):

@@ -1,19 +1,15 @@
 import gc
 import threading
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
 from support import wait_until
-from support.clients import locked, start, totals, waiters
+from support.clients import cut_off, locked, start, totals, waiters
 from support.holds import states
 
 from holdkeeper import Conflict, HoldClosed, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable
 from holdkeeper.testing import lapse
-
-
-def cut_off(proxy):
-    proxy.refuse()
-    proxy.drop_connections()
 
 
 def test_a_block_reserves_charges_progress_resizes_and_settles(ledger, url, caplog):
@@ -68,11 +64,24 @@ def test_a_settle_stands_for_whatever_was_noted(ledger, url):
     assert totals(url) == (2, 0)
 
 
-def test_a_settle_with_a_bad_amount_keeps_the_hold_and_what_was_noted(ledger, url):
-    with pytest.raises(InvalidInput), ledger.hold("acme", 10) as hold:
+@pytest.mark.parametrize("actual", [None, float("nan"), -1])
+def test_a_settle_with_a_bad_amount_was_not_attempted_so_the_exit_releases(ledger, url, actual):
+    with pytest.raises(InvalidInput), ledger.hold("acme", 10, ttl=None) as hold:
         hold.note(1)
-        hold.settle(float("nan"))
-    assert (totals(url), states(url)) == ((1, 9), ["held"])
+        hold.settle(actual)
+    assert (totals(url), states(url)) == ((1, 0), ["refunded"])
+
+
+@pytest.mark.parametrize("reason", [7, "x" * 20_000], ids=["no text", "too long"])
+def test_a_release_with_a_bad_reason_leaves_the_release_to_the_exit(ledger, url, reason):
+    with pytest.raises(InvalidInput), ledger.hold("acme", 10, ttl=None) as hold:
+        hold.release(reason)
+    assert (states(url), hold.lost) == (["refunded"], False)
+
+
+def test_a_block_that_was_not_entered_says_so(ledger):
+    with pytest.raises(HoldkeeperError, match="until it is entered"):
+        ledger.hold("acme", 10).settle(1)
 
 
 def test_an_ended_block_takes_no_note_and_no_second_entry(ledger):
@@ -108,7 +117,7 @@ def test_attach_closes_nothing_when_another_thread_reports_during_its_exit(ledge
         leaving = start(block.__exit__, None, None, None)
         wait_until(lambda: waiters(url))
         reporting = start(block.progress, 2)
-        wait_until(lambda: block._lease.noted == 2)
+        wait_until(lambda: block._state.noted == 2)
     leaving.result(), reporting.result()
     assert (totals(url), states(url)) == ((2, 8), ["held"])
 
@@ -118,9 +127,9 @@ def test_a_settle_that_raises_unavailable_keeps_the_hold_and_can_be_repeated(con
     with pytest.raises(Unavailable) as raised, ledger.hold("acme", 10) as hold:
         cut_off(proxy)
         hold.settle(7)
-    proxy.heal()
     assert (totals(url), states(url)) == ((0, 10), ["held"])
     getattr(connect(), raised.value.operation)(**raised.value.arguments)
+    proxy.heal()
     assert totals(url) == (7, 0)
 
 
@@ -141,6 +150,7 @@ def test_a_failed_exit_logs_the_cost_and_leaves_the_blocks_own_exception(connect
         raise KeyError
     assert "1.25" in caplog.text
     assert states(url) == ["held"]
+    proxy.heal()
 
 
 @pytest.mark.parametrize("call", ["note", "settle"])
@@ -161,6 +171,7 @@ def test_a_failed_exit_of_a_block_that_ended_normally_raises_what_repeats_it(con
         cut_off(proxy)
     getattr(connect(), raised.value.operation)(**raised.value.arguments)
     assert totals(url) == (2, 8)
+    proxy.heal()
 
 
 def test_closing_the_ledger_first_loses_nothing_that_a_block_reports(ledger, url):
@@ -179,6 +190,44 @@ def test_lost_turns_true_when_someone_else_closes_the_hold(ledger, url):
         wait_until(lambda: hold.lost)
         hold.note(3)
     assert totals(url) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (["release"], ["release"]),
+        (["release", "stuck"], ["release"]),
+        (["release"], ["settle", 2]),
+        (["settle", 2], ["release"]),
+        (["settle", 2], ["settle", 2]),
+        (["settle", 3], ["settle", 2]),
+        (["release"], None),
+    ],
+    ids=str,
+)
+def test_lost_turns_true_when_the_blocks_own_closing_call_finds_the_hold_closed(ledger, theirs, ours):
+    with ledger.hold("acme", 10) as hold:
+        getattr(ledger, theirs[0])(hold.id, *theirs[1:])
+        if ours:
+            with suppress(Conflict):
+                getattr(hold, ours[0])(*ours[1:])
+    assert hold.lost
+
+
+@pytest.mark.parametrize("first", [["release"], ["release", "cached"], ["settle", 2]], ids=str)
+def test_a_block_does_not_take_its_own_calls_for_someone_elses(connect, proxy, first):
+    with connect(proxy.url).hold("acme", 10) as hold:
+        lost = proxy.lose_reply(f'"{first[0]}"')
+        getattr(hold, first[0])(*first[1:])
+        assert lost.is_set()
+        hold.release("again")
+        hold.settle(2)
+        hold.settle(2)
+        with pytest.raises(Conflict):
+            hold.settle(3)
+        with pytest.raises(HoldClosed):
+            hold.resize(1)
+    assert not hold.lost
 
 
 def test_progress_finds_that_the_hold_has_expired(ledger, url):

@@ -1,15 +1,17 @@
 import asyncio
+import socket
 import time
 from contextlib import suppress
 from decimal import Decimal
 
 import anyio
 import pytest
-from support import sql, wait_until
+from support import Proxy, sql, wait_until
 from support.clients import locked, totals, until, waiters
+from support.databases import with_ports
 from support.holds import states
 
-from holdkeeper import AsyncLedger, Ledger
+from holdkeeper import AsyncLedger, Ledger, Unavailable
 
 
 def run(scenario, url, **options):
@@ -105,26 +107,17 @@ def test_a_reserve_cancelled_after_its_reply_was_lost_is_released_when_a_long_ou
     run(scenario, proxy.url, timeout=1)
 
 
-def test_a_cancelled_reserve_is_released_though_a_repeat_of_it_was_answered_too_late(url, proxy):
+def test_a_cancelled_reserve_is_released_though_its_withdrawal_loses_a_reply_too(url, proxy):
     async def scenario(ledger):
-        proxy.refuse()
-        lost = proxy.lose_reply('"reserve"')
         task = await begin(ledger.reserve("acme", 10, ttl=None))
-        await until(lost.is_set)
+        wait_until(lambda: states(url))
+        lost = proxy.lose_reply('"withdraw"')
         await cancel(task)
         await ends_cancelled(task)
-        batcher = ledger._engine().batcher
+        await until(lost.is_set)
 
-        def send_late(lane, batch, send=batcher._send):
-            del batcher._send
-            wait_until(lambda: batch[0].is_done)
-            proxy.heal()
-            send(lane, batch)
-
-        batcher._send = send_late
-        await until(lambda: states(url) == ["refunded"])
-
-    run(scenario, proxy.url, timeout=1)
+    run(scenario, proxy.url)
+    assert (totals(url), states(url)) == ((0, 0), ["refunded"])
 
 
 @pytest.mark.parametrize("other_is_first", [True, False])
@@ -145,6 +138,96 @@ def test_a_cancelled_reserve_leaves_a_hold_that_another_caller_has_been_given(ur
     assert states(url) == ["held"]
 
 
+async def take(ledger, way):
+    """Use the reference "r", and settle at 1."""
+    if way == "reserve":
+        hold = await ledger.reserve("acme", 10, ttl=None, reference="r")
+        assert not hold.replayed
+        await ledger.settle(hold.id, 1)
+    else:
+        async with ledger.hold("acme", 10, ttl=None, reference="r") as hold:
+            await hold.settle(1)
+
+
+both_ways = pytest.mark.parametrize("way", ["reserve", "hold"])
+
+
+@both_ways
+@pytest.mark.parametrize("when", ["at once", "once it has heard", "once it has ended"])
+def test_the_repeat_of_a_cancelled_reserve_takes_a_fresh_hold(url, way, when):
+    async def scenario(ledger):
+        task = await begin(take(ledger, way))
+        wait_until(lambda: states(url))
+        task.cancel()
+        if when == "once it has heard":
+            await asyncio.sleep(0)
+        elif when == "once it has ended":
+            await ends_cancelled(task)
+        await take(ledger, way)
+        await ends_cancelled(task)
+
+    run(scenario, url)
+    assert (totals(url), states(url)) == ((1, 0), ["refunded", "reconciled"])
+
+
+@both_ways
+def test_a_repeat_during_an_outage_takes_a_fresh_hold_when_it_ends(url, proxy, way):
+    async def scenario(ledger):
+        proxy.refuse()
+        lost = proxy.lose_reply('"reserve"')
+        task = await begin(take(ledger, way))
+        await until(lost.is_set)
+        await cancel(task)
+        with pytest.raises(Unavailable) as raised:
+            await take(ledger, way)
+        assert (raised.value.operation, raised.value.reference) == (way, "r")
+        repeat = await begin(take(ledger, way))
+        proxy.heal()
+        await repeat
+        await ends_cancelled(task)
+
+    run(scenario, proxy.url, timeout=2)
+    assert (totals(url), states(url)) == ((1, 0), ["refunded", "reconciled"])
+
+
+@both_ways
+def test_a_cancelled_attempt_that_the_network_delivers_after_its_withdrawal_is_withdrawn_too(url, way):
+    with Proxy(url) as slow, Proxy(url) as other:
+
+        async def scenario(ledger):
+            slow.silence()
+            slow.refuse()
+            task = await begin(take(ledger, way))
+            await until(lambda: ledger._database._busy.members)
+            [session] = ledger._database._busy.members
+            await cancel(task)
+            session.socket.shutdown(socket.SHUT_RDWR)  # The client sees the connection break; its bytes live on.
+            await until(withdrawn.is_set)
+            slow.heal()
+            await until(lambda: states(url))
+            await take(ledger, way)
+            await ends_cancelled(task)
+
+        withdrawn = other.lose_reply('"withdraw"')
+        run(scenario, with_ports(url, slow.port, other.port))
+    assert (totals(url), states(url)) == ((1, 0), ["refunded", "reconciled"])
+
+
+def test_cancelling_the_repeat_of_a_block_withdraws_the_hold_of_its_first_attempt(url, proxy):
+    async def scenario(ledger):
+        proxy.refuse()
+        proxy.lose_reply('"reserve"')
+        with pytest.raises(Unavailable):
+            await take(ledger, "hold")
+        await cancel(task := await begin(take(ledger, "hold")))
+        await ends_cancelled(task)
+        proxy.heal()
+        await take(ledger, "hold")
+
+    run(scenario, proxy.url, timeout=1.5)
+    assert (totals(url), states(url)) == ((1, 0), ["refunded", "reconciled"])
+
+
 def test_a_cancelled_settle_is_recorded(url):
     async def scenario(ledger):
         hold = await ledger.reserve("acme", 10, ttl=None)
@@ -157,12 +240,13 @@ def test_a_cancelled_settle_is_recorded(url):
     assert totals(url) == (7, 0)
 
 
-def test_a_cancelled_settle_that_fails_is_logged(url, caplog):
+def test_a_cancelled_settle_that_outlasts_its_timeout_is_logged_and_recorded(url, caplog):
     async def scenario(ledger):
         hold = await ledger.reserve("acme", 10, ttl=None)
         with locked(url, "acme"):
             await cancel(await begin(ledger.settle(hold.id, "7.25")))
             await until(lambda: "7.25" in caplog.text)
+        await until(lambda: totals(url) == (Decimal("7.25"), 0))
 
     run(scenario, url, timeout=1)
 

@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import psycopg
 import pytest
-from support import Daemon, sql, wait_until
-from support.clients import finished, lease_end, locked, program, totals, wait_for_renewals
+from support import Daemon, Proxy, sql, wait_until
+from support.clients import answering, cut_off, finished, lease_end, locked, program, totals, wait_for_renewals
 from support.holds import states
 
 from holdkeeper import AsyncLedger, Ledger
@@ -98,6 +98,31 @@ def test_renewal_retries_at_least_each_second_in_an_outage(connect, proxy, url):
         wait_until(lambda: lease_end(url, hold.id) > stale, timeout=3)
         assert not hold.lost
         hold.settle(1)
+
+
+@pytest.mark.parametrize("fault", [cut_off, Proxy.silence])
+def test_lapsed_is_true_while_the_last_confirmed_renewal_is_older_than_the_ttl(connect, proxy, url, fault):
+    ledger, observer = connect(proxy.url), connect()
+    with ledger.hold("acme", 10, ttl=1) as hold, ledger.hold("acme", 10, ttl=None) as endless:
+        fault(proxy)
+        wait_until(lambda: observer.get(hold.id).lapsed)
+        assert (hold.lapsed, hold.lost, endless.lapsed) == (True, False, False)
+        proxy.heal()
+        wait_until(lambda: not hold.lapsed)
+        hold.settle(1)
+        endless.settle(1)
+
+
+def test_a_renewal_counts_from_when_it_was_sent_and_a_settled_hold_is_not_lapsed(ledger, url):
+    late = """RETURN QUERY SELECT * FROM holdkeeper.real_apply(batch, wait_ms, stuck, client_version);
+              PERFORM pg_sleep(1.05)"""
+    with answering(url, late), ledger.hold("acme", 10, ttl=1) as hold:
+        assert hold.lapsed
+        wait_for_renewals(url, hold.id)
+        hold.progress(1)
+        assert hold.lapsed
+        hold.settle(1)
+        assert not hold.lapsed
 
 
 def test_renewal_waits_for_no_budget_and_no_other_renewal(ledger, url):

@@ -76,7 +76,7 @@ def test_calls_to_a_frozen_server_and_close_end_on_time(own_postgres, connect):
     wait_until(lambda: not start(ledger.heartbeat, hold.id).exception())
     with frozen(own_postgres):
         errors = all_fail_on_time(ledger, hold)
-        start(ledger.close).result(3)
+        assert "2 costs could not be sent" in str(start(ledger.close).exception(30))
     repeat_twice(url, errors, hold)
 
 

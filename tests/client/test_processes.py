@@ -147,6 +147,37 @@ def test_ctrl_c_in_a_call_on_a_ledger_that_is_never_closed_drops_an_estimate_and
     assert totals(url) == (spent, 0)
 
 
+@pytest.mark.parametrize("way", ["reserve", "hold"])
+def test_the_repeat_of_a_reserve_that_ctrl_c_interrupted_takes_a_fresh_hold(url, proxy, way):
+    source = f"""
+        {INTERRUPTIBLE}
+        def take():
+            taken = getattr(ledger, sys.argv[1])("acme", 10, ttl=None, reference="r")
+            return taken.__enter__() if sys.argv[1] == "hold" else taken
+
+        with Ledger(timeout=8) as ledger:
+            ledger.balance("acme")
+            print("connected")
+            input()
+            try:
+                take()
+            except KeyboardInterrupt:
+                print("interrupted")
+            ledger.settle(take().id, 1)
+    """
+    with program(proxy.url, source, way) as process:
+        assert process.stdout.readline() == "connected\n"
+        proxy.refuse()
+        lost = proxy.lose_reply('"reserve"')
+        print(file=process.stdin, flush=True)
+        assert lost.wait(30)
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "interrupted\n"
+        proxy.heal()
+        _, log = process.communicate(timeout=60)
+    assert (process.returncode, totals(url), states(url)) == (0, (1, 0), ["refunded", "reconciled"]), log
+
+
 def test_a_program_that_ends_with_blocks_open_sends_their_notes_and_releases_nothing(url):
     source = """
         def stream():

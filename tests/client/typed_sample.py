@@ -28,6 +28,7 @@ async def awaiting(connection: psycopg.AsyncConnection[Any]) -> int:
     async with AsyncLedger() as ledger, ledger.attach("id") as hold:
         assert_type(hold, AsyncHoldBlock)
         assert_type(hold.lost, bool)
+        assert_type(hold.lapsed, bool)
         hold.note(1)
         assert_type(await hold.progress(1.5), Hold)
         assert_type(await ledger.pending_holds(older_than=60), list[Hold])

@@ -69,6 +69,26 @@ def locked(url, *tenants):
         yield connection
 
 
+def cut_off(proxy):
+    proxy.refuse()
+    proxy.drop_connections()
+
+
+@contextmanager
+def answering(url, body):
+    """Meanwhile this PL/pgSQL, which can read `batch`, takes the place of every call on holds."""
+    sql(
+        url,
+        f"""ALTER FUNCTION holdkeeper.apply RENAME TO real_apply;
+            CREATE FUNCTION holdkeeper.apply(batch json, wait_ms int, stuck text = NULL, client_version int = NULL)
+            RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$ BEGIN {body}; END $$""",
+    )
+    try:
+        yield
+    finally:
+        sql(url, "DROP FUNCTION holdkeeper.apply; ALTER FUNCTION holdkeeper.real_apply RENAME TO apply")
+
+
 def waiters(url):
     """How many of the database's sessions are waiting for a lock."""
     return len(sql(url, "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"))

@@ -12,20 +12,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from uuid import UUID
 
 from psycopg.rows import tuple_row
 
 from holdkeeper.client.tickets import Ticket, announce
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database, retry_pause
-from holdkeeper.db.results import MESSAGE, STATUS, Result
+from holdkeeper.db.results import MESSAGE, STATUS, SUCCESSES, Result
 from holdkeeper.db.threads import PolledSet, start_thread
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
 _log = logging.getLogger("holdkeeper")
 
-MOST_QUEUED = 10_000  # on each lane
+MOST_QUEUED = 10_000  # on each lane; beyond that, it takes no estimates
+ESTIMATES = ("reserve", "resize")
 _MOST_IN_BATCH = 256
 _WAITING_LANES = 4
 # While a lane waits for a busy budget it may hold others, so it soon gives up; for a stuck one it holds nothing.
@@ -38,6 +38,8 @@ _FIRST_ATTEMPT_SECONDS = 5
 _IDLE_SECONDS = 5
 # Calls that may be refused now and granted a moment later. Each attempt at one is void after its deadline.
 _REFUSABLE = ("reserve", "resize", "refund")
+# Answers that no earlier attempt can overturn by arriving late.
+_FINAL = (*SUCCESSES, "hold_closed", "invalid_input")
 
 _APPLY = f"SELECT * FROM holdkeeper.apply(%s::json, %s::integer, %s::text, {schema.VERSION})"
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
@@ -93,7 +95,7 @@ class Batcher:
                 lane.has_tickets.notify()
 
     def _queue(self, lane: _Lane, ticket: Ticket) -> bool:
-        if len(lane.tickets) >= MOST_QUEUED:
+        if len(lane.tickets) >= MOST_QUEUED and ticket.call["op"] in ESTIMATES:
             return False
         if not lane.has_thread:
             start_thread("lane", lambda: self._serve(lane))
@@ -145,7 +147,7 @@ class Batcher:
         for ticket, result in zip(batch, results, strict=True):
             if result[STATUS] == "busy":
                 busy.append((ticket, result[MESSAGE]))
-            elif sent_at < ticket.may_apply_until and result[STATUS] in ("over_budget", "conflict"):
+            elif sent_at < ticket.may_apply_until and result[STATUS] not in _FINAL:
                 busy.append((ticket, None))
             elif self._open.discard(ticket):
                 ticket.result = result
@@ -228,10 +230,6 @@ class Batcher:
         for ticket in failed:
             ticket.error = copy.copy(error)  # each caller adds its own details and traceback
             ticket.error.__cause__ = error.__cause__
-            if isinstance(ticket.error, Unavailable):
-                call = ticket.call
-                ticket.error.reference = call.get("reference") if call["op"] != "resize" else None
-                ticket.error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
-            if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted:
+            if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted and not ticket.on_done:
                 _log.error("A call failed after its task was cancelled: %s To repeat: %s.", error, ticket.call)
         announce(failed)

@@ -7,18 +7,19 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
-from decimal import Decimal
 from typing import Any, Self
 from uuid import UUID
 
+from holdkeeper.client.block_state import BlockState, Standing
 from holdkeeper.client.calls import Calls
 from holdkeeper.client.engine import Engine, outlast_cancellation
-from holdkeeper.client.lease import Lease
-from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
-from holdkeeper.db.results import HOLD_ID, TTL_SECONDS, Result
-from holdkeeper.errors import Conflict, HoldClosed, HoldkeeperError, Unavailable
+from holdkeeper.client.repeats import arguments_of, describe_call
+from holdkeeper.client.steps import Awaiting, Blocking, Change, Request, Steps, operation, run, run_async
+from holdkeeper.client.tickets import Call
+from holdkeeper.db.results import HOLD_ID, REFUSALS, TTL_SECONDS, Result, hold_from
+from holdkeeper.errors import HoldClosed, HoldkeeperError
 from holdkeeper.model import Amount, Hold
-from holdkeeper.values import to_amount
+from holdkeeper.values import to_amount, to_optional_text
 
 _log = logging.getLogger("holdkeeper")
 
@@ -26,8 +27,6 @@ _GENERATOR_EXIT_SECONDS = 1
 
 
 class _Block:
-    _lease: Lease
-
     def __init__(
         self,
         calls: Calls,
@@ -40,36 +39,42 @@ class _Block:
         self._engine = engine
         self._take = take
         self._owns_hold = owns_hold
-        self._entered_by: int | None = None
-        self._has_ended = False
-        self._has_reported = False
-        self._has_tried_to_settle = False
-        self._unconfirmed_settle: Decimal | None = None
+        self._state_if_entered: BlockState | None = None
+
+    @property
+    def _state(self) -> BlockState:
+        if self._state_if_entered is None:
+            raise HoldkeeperError("The block has no hold until it is entered; use it in a `with`.")
+        return self._state_if_entered
 
     @property
     def id(self) -> UUID:
-        return self._lease.hold_id
+        return self._state.hold_id
 
     @property
     def lost(self) -> bool:
         """True once it is found that someone else closed the hold. Costs that are reported still count."""
-        return self._lease.is_lost
+        return self._state.standing is Standing.LOST
+
+    @property
+    def lapsed(self) -> bool:
+        """True while the last confirmed renewal is older than the ttl, so that the hold may have expired."""
+        return self._state.is_lapsed
 
     def note(self, total: Amount) -> None:
         """`progress` with no I/O: it is sent with the next renewal, and at the exit."""
-        if self._has_ended:
+        state = self._state
+        if state.has_ended:
             raise HoldkeeperError("The block has ended, so nothing would send this note; call progress or settle.")
-        if self._entered_by != os.getpid():
+        if state.pid != os.getpid():
             raise HoldkeeperError("Only the process that is in the block sends notes; call progress or settle.")
-        self._raise_noted(total)
+        state.note(to_amount(total, "total"))
 
     @operation
     def progress(self, total: Amount) -> Steps[Hold]:
         """Charge the cost so far. `total` is cumulative."""
-        noted = self._raise_noted(total)
-        hold = yield from Calls.progress.steps(self._calls, self.id, noted)
-        self._lease.confirm(noted)
-        return self._lease.observe(hold)
+        noted = self._state.note(to_amount(total, "total"))
+        return (yield from self._send(self._state.call("progress", amount=str(noted))))
 
     @operation
     def resize(self, amount: Amount) -> Steps[Hold]:
@@ -77,94 +82,93 @@ class _Block:
         try:
             return (yield from Calls.resize.steps(self._calls, self.id, amount))
         except HoldClosed:
-            self._lease.found_closed()
+            self._state.on_found_closed()
             raise
 
     @operation
     def settle(self, actual: Amount) -> Steps[Hold]:
         """State the whole cost, and close the hold."""
-        self._has_tried_to_settle = True
-        self._unconfirmed_settle = to_amount(actual, "actual")
-        self._lease.is_closing = True
-        try:
-            hold = yield from Calls.settle.steps(self._calls, self.id, actual)
-        except Conflict:
-            self._unconfirmed_settle = None
-            self._lease.found_closed(by_another=not self._lease.is_closed)
-            raise
-        self._unconfirmed_settle = None
-        self._lease.confirm(Decimal("Infinity"))  # the settle stands for whatever was noted
-        self._lease.found_closed(by_another=hold.state != "reconciled")
-        return hold
+        call = self._state.call("settle", amount=str(to_amount(actual, "actual")))
+        self._state.begin_closing(call)
+        return (yield from self._send(call))
 
     @operation
     def release(self, reason: str | None = None) -> Steps[Hold]:
         """Close the hold, charging only what was reported."""
-        yield from self._send_noted()
-        self._lease.is_closing = True
-        hold = yield from Calls.release.steps(self._calls, self.id, reason)
-        self._has_reported = True
-        self._lease.found_closed(by_another=hold.state == "reconciled" and not self._has_tried_to_settle)
-        return self._lease.observe(hold)
+        call = self._state.call("release", note=to_optional_text(reason, "reason"))
+        self._state.begin_closing(call)
+        try:
+            if progress := self._state.unconfirmed_progress():
+                yield from self._send(progress)
+            return (yield from self._send(call))
+        except HoldkeeperError:
+            self._leave_to_outbox()
+            raise
 
-    def _raise_noted(self, total: Amount) -> Decimal:
-        self._lease.note(to_amount(total, "total"))
-        self._has_reported = True
-        return self._lease.noted
+    def _send(self, call: Call) -> Steps[Hold]:
+        """Make a progress, settle or release, and learn from its answer."""
+        state, change, sent_at = self._state, Change(call), time.monotonic()
+        is_first = state.on_sending(call)
+        try:
+            hold = hold_from((yield from self._calls._change(change)))
+        except REFUSALS as refusal:
+            state.on_refused(call, refusal)
+            raise
+        except HoldkeeperError as error:
+            describe_call(error, call["op"], arguments_of(call) | {"id": self.id})
+            raise
+        if hold.replayed and is_first and not change.unconfirmed:  # so it is not this block's call that was replayed
+            state.on_closed_by_another()
+        state.on_confirmed(call, hold, sent_at)
+        return hold
+
+    def _leave_to_outbox(self) -> None:
+        if self._state.pid == os.getpid():  # a forked child has only a copy of it, which no thread serves
+            for call in self._state.unconfirmed_calls():
+                self._state.on_sending(call)
+                self._home.outbox.keep(call)
 
     def _enter(self) -> Steps[Self]:
-        if self._entered_by is not None:
+        if self._state_if_entered is not None:
             raise HoldkeeperError("A block is entered once; call hold() or attach() again for another.")
         # The exit uses this engine too, so that its writes go out even if the ledger is closed first.
         self._home, asked_at = self._engine(), time.monotonic()
         result = yield from self._take()
-        self._lease = Lease(self._home.batcher, result[HOLD_ID], result[TTL_SECONDS], asked_at)
-        self._entered_by = os.getpid()
-        self._home.leases.add(self._lease)
+        self._state_if_entered = BlockState(result[HOLD_ID], result[TTL_SECONDS], asked_at)
+        self._lease = self._home.start_lease(self._state, asked_at)
         return self
-
-    @property
-    def _must_release(self) -> bool:
-        return self._owns_hold and not self._has_tried_to_settle and not self._lease.is_closed
-
-    def _send_noted(self) -> Steps[None]:
-        if self._lease.has_unsent_cost:
-            yield from _Block.progress.steps(self, self._lease.noted)
-
-    def _last_writes(self, has_failed: bool) -> Steps[None]:
-        # A caller whose settle failed has had that error already.
-        is_told = has_failed or self._unconfirmed_settle is not None
-        try:
-            if self._unconfirmed_settle is not None:
-                yield from _Block.settle.steps(self, self._unconfirmed_settle)
-            yield from self._send_noted()
-            if self._must_release:
-                is_unreported = not has_failed and not self._has_reported
-                hold = yield from _Block.release.steps(self)
-                if is_unreported and hold.state == "refunded" and not hold.charged and not hold.replayed:
-                    _log.warning("Hold %s is released free of charge: its block reported no cost.", self.id)
-        except Exception as error:
-            if not is_told:
-                raise
-            unsent = f" To repeat: {error.operation} with {error.arguments}." if isinstance(error, Unavailable) else ""
-            _log.error("The last writes of hold %s failed: %s%s", self.id, error, unsent)
-
-    @property
-    def _has_last_writes(self) -> bool:
-        return self._must_release or self._unconfirmed_settle is not None or self._lease.has_unsent_cost
 
     def _end(self) -> bool:
         """False in a forked child, which must not close its parent's hold, and once no thread can run any more."""
-        self._has_ended = True
-        return self._entered_by == os.getpid() and not sys.is_finalizing()
+        self._state.has_ended = True
+        return self._state.pid == os.getpid() and not sys.is_finalizing()
+
+    @property
+    def _must_release(self) -> bool:
+        return self._owns_hold and self._state.standing is Standing.OPEN and self._state.closing is None
 
     def _exit(self, has_failed: bool) -> None:
+        # A caller whose settle or release failed has had that error already.
+        is_told = has_failed or self._state.closing is not None
         try:
             run(self._last_writes(has_failed), self._home.answer)
+        except Exception as error:
+            if not is_told:
+                raise
+            _log.warning("The last writes of hold %s are not confirmed: %s", self.id, error)
         finally:
-            if self._unconfirmed_settle is not None:
-                self._lease.noted = self._unconfirmed_settle  # as progress, which leaves the settle to its caller
-            self._home.end_lease(self._lease)
+            self._leave_to_outbox()
+            self._home.leases.discard(self._lease)
+
+    def _last_writes(self, has_failed: bool) -> Steps[None]:
+        state, is_unreported = self._state, False
+        if self._must_release:
+            state.begin_closing(state.call("release", note=None))
+            is_unreported = not has_failed and state.noted is None
+        for call in state.unconfirmed_calls():
+            hold = yield from self._send(call)
+            if is_unreported and not self.lost and not hold.charged:
+                _log.warning("Hold %s is released free of charge: its block reported no cost.", self.id)
 
 
 class HoldBlock(_Block, Blocking):
@@ -198,8 +202,8 @@ class AsyncHoldBlock(_Block, Awaiting):
     async def __aexit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if not self._end():
             return
-        if not self._has_last_writes:
-            self._home.end_lease(self._lease)
+        if not self._must_release and not self._state.unconfirmed_calls():
+            self._home.leases.discard(self._lease)
             return
         writes = self._home.start_background_write("exit", lambda: self._exit(error_type is not None))
         if cancellation := await outlast_cancellation(writes):

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import UUID
 
 from holdkeeper.client.steps import Change, Query, Steps, operation
+from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import (
     HOLD_COLUMNS,
     Result,
@@ -17,7 +18,7 @@ from holdkeeper.db.results import (
     hold_from_view,
     raise_refusal,
 )
-from holdkeeper.errors import InvalidInput
+from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.model import Amount, Balance, Duration, Hold, Period
 from holdkeeper.values import (
     new_id,
@@ -44,10 +45,10 @@ def reserve_call(
     reference: str | None,
     also: Collection[str],
     metadata: Mapping[str, Any] | None,
-) -> dict[str, Any]:
+) -> Call:
     # The id is chosen here so that a retry can tell its own hold from another caller's.
     hold_id = new_id()
-    call: dict[str, Any] = {
+    call: Call = {
         "op": "reserve",
         "hold_id": hold_id,
         "tenant": to_text(tenant, "tenant"),
@@ -136,7 +137,8 @@ class Calls:
         metadata: Mapping[str, Any] | None = None,
     ) -> Steps[Hold]:
         """Take a hold against all its budgets, or raise `OverBudget`. With `ttl=None`, no clock closes it."""
-        return hold_from((yield from self._change(reserve_call(tenant, amount, ttl, reference, also, metadata))))
+        call = reserve_call(tenant, amount, ttl, reference, also, metadata)
+        return hold_from((yield from self._change(Change(call))))
 
     @operation
     def heartbeat(self, id: UUID | str) -> Steps[Hold]:
@@ -188,19 +190,25 @@ class Calls:
         keys = to_text(tenant, "tenant"), to_text(reference, "reference")
         return (yield from _one_hold("tenant = %s AND reference = %s", *keys))
 
-    def _change(self, call: dict[str, Any]) -> Steps[Result]:
+    def _change(self, change: Change) -> Steps[Result]:
+        call = change.call
         if self._actor:
             call["actor"] = self._actor
-        return accepted((yield Change(call)))
+        try:
+            return accepted((yield change))
+        except HoldkeeperError as error:
+            error.reference = None if call["op"] == "resize" else call.get("reference")
+            error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
+            raise
 
     def _change_hold(self, op: str, id: UUID | str, **fields: str | None) -> Steps[Hold]:
-        return hold_from((yield from self._change({"op": op, "hold_id": to_hold_id(id).hex, **fields})))
+        return hold_from((yield from self._change(Change({"op": op, "hold_id": to_hold_id(id).hex, **fields}))))
 
     def _change_budget(
         self, op: str, tenant: str, amount: Amount, reference: str | None, note: str | None
     ) -> Steps[Balance]:
         call = {"op": op, "tenant": to_text(tenant, "tenant"), "amount": str(to_amount(amount, signed=True))}
-        return balance_from((yield from self._change(call | _receipt(reference, note))))
+        return balance_from((yield from self._change(Change(call | _receipt(reference, note)))))
 
 
 def _receipt(reference: str | None, note: str | None) -> dict[str, str | None]:

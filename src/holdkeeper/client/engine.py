@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import logging
 import os
 import threading
 import time
@@ -11,45 +10,51 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from holdkeeper.client.batcher import Batcher
+from holdkeeper.client.batcher import ESTIMATES, Batcher
+from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.lease import Lease
+from holdkeeper.client.outbox import COSTS, Outbox
 from holdkeeper.client.steps import Change, Query, Request
 from holdkeeper.client.tickets import Ticket
+from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
-from holdkeeper.db.results import STATUS
+from holdkeeper.db.results import Result
 from holdkeeper.db.threads import PolledSet, in_background
-from holdkeeper.errors import HoldkeeperError, Unavailable
+from holdkeeper.errors import Unavailable
 from holdkeeper.policy.runner import Runner
 
-_log = logging.getLogger("holdkeeper")
-
 # How long an interrupted reserve waits to see its hold released. After that, this goes on in the background.
-_UNDO_SECONDS = 2
+_WITHDRAWAL_SECONDS = 2
+_CANCELLATION_SECONDS = 0.01  # for a task that has been cancelled to run
 
 
 class Engine:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *, keeps_costs: bool) -> None:
         self.database = database
         self.batcher = Batcher(database)
-        self.leases = PolledSet("renewal", 0.1, self._tend)
+        self.outbox = Outbox(self._submit, database.timeout)
+        self.leases = PolledSet("renewal", 0.1, Lease.renew_if_due)
         self.runner = Runner()
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
         self.unconfirmed_ids: dict[tuple[str, str], str] = {}
+        self._on_cost_done = self.outbox.keep_if_unconfirmed if keeps_costs else None
+        self._withdrawals = Withdrawals(self.outbox)
+        self._awaited_references: set[tuple[str, str]] = set()  # of the reserves that tasks are waiting for
         self._query_threads = ThreadPoolExecutor(32, "holdkeeper-query")
         self._background_writes: set[Future[None]] = set()
-        self._is_ending = False
         _engines.add(self)
 
-    def end_lease(self, lease: Lease) -> None:
-        """A cost that an outage kept from the database stays in `leases`, and is sent until it is confirmed."""
-        lease.has_ended = True
-        if not lease.has_unsent_cost:
-            self.leases.discard(lease)
+    def _submit(self, ticket: Ticket) -> None:
+        """As a method, this keeps the engine alive while its outbox has work, so that the program's exit finds it."""
+        self.batcher.submit(ticket)
 
-    def _tend(self, lease: Lease, now: float) -> None:
-        lease.renew_if_due(now)
-        if lease.has_ended:
-            self.end_lease(lease)
+    def _submit_renewal(self, ticket: Ticket) -> None:
+        self.batcher.submit(ticket, is_renewal=True)
+
+    def start_lease(self, state: BlockState, asked_at: float) -> Lease:
+        lease = Lease(state, asked_at, self._submit_renewal, self.outbox)
+        self.leases.add(lease)
+        return lease
 
     def start_background_write(self, name: str, work: Callable[[], None]) -> Future[None]:
         """Run writes in a thread, which no cancellation reaches, and which `finish` waits for."""
@@ -58,47 +63,37 @@ class Engine:
         write.add_done_callback(self._background_writes.discard)
         return write
 
-    def finish(self) -> None:
-        """Send what open blocks have noted, and wait for every write that is under way."""
-        self._is_ending = True
+    def finish(self) -> Unavailable | None:
+        """Send what open blocks have noted, and wait for every write. The error counts the costs that were not sent."""
         for lease in list(self.leases.members):
-            lease.report()
+            lease.report()  # first, in case the program is killed during the waits
         wait(list(self._background_writes))
         self.batcher.drain()
-
-    def close(self) -> None:
-        self.finish()
+        self._withdrawals.hand_over(self.database.timeout)
         for lease in list(self.leases.members):
             self.leases.discard(lease)
+            lease.report()
+        return self.outbox.close()
+
+    def close(self) -> None:
+        unsent = self.finish()
         self.batcher.close()
         self.runner.close()
         self._query_threads.shutdown()
         _engines.discard(self)
+        if unsent:
+            raise unsent
 
     def answer(self, request: Request) -> Any:
+        if isinstance(request, Change):
+            return self._change(request)
         if isinstance(request, Query):
             return self.database.rows(request.sql, request.params, needs="ledger", is_quick=True)
-        if not isinstance(request, Change):
-            return request.work()
-        ticket = Ticket(request.call)
-        try:
-            return self.batcher.submit(ticket).wait()
-        except BaseException as error:
-            if error is not ticket.error and (undo := self._abandon(ticket)):  # such as Ctrl-C
-                wait([undo], _UNDO_SECONDS)
-            raise
+        return request.work()
 
     async def answer_async(self, request: Request) -> Any:
         if isinstance(request, Change):
-            future = asyncio.get_running_loop().create_future()
-            ticket = self.batcher.submit(Ticket(request.call, future))
-            try:
-                await future
-            except asyncio.CancelledError:
-                if undo := self._abandon(ticket):
-                    await asyncio.wait([asyncio.wrap_future(undo)], timeout=_UNDO_SECONDS)
-                raise
-            return ticket.wait()
+            return await (self._reserve_async if request.call["op"] == "reserve" else self._change_async)(request)
         if isinstance(request, Query):
             return await self._query_async(request)
         try:
@@ -106,6 +101,53 @@ class Engine:
         except asyncio.CancelledError:
             request.abandon()
             raise
+
+    def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
+        if self.outbox:
+            self.outbox.send_ahead_of(change.call)
+        ticket = Ticket(change.call, future, self._on_cost_done if change.call["op"] in COSTS else None)
+        ticket.unconfirmed = change.unconfirmed
+        return ticket
+
+    def _change(self, change: Change) -> Result:
+        earlier = change.call["op"] == "reserve" and self._withdrawals.in_the_way_of(change.call)
+        if earlier and wait(earlier, self.database.timeout).not_done:
+            raise _still_withdrawing()
+        ticket = self._ticket(change)
+        try:
+            return self.batcher.submit(ticket).wait()
+        except BaseException as error:
+            if error is not ticket.error and (withdrawal := self._abandon(ticket)):  # such as Ctrl-C
+                wait([withdrawal], _WITHDRAWAL_SECONDS)
+            raise
+        finally:
+            change.unconfirmed = ticket.unconfirmed
+
+    async def _change_async(self, change: Change) -> Result:
+        future = asyncio.get_running_loop().create_future()
+        ticket = self.batcher.submit(self._ticket(change, future))
+        try:
+            await future
+        except asyncio.CancelledError:
+            if withdrawal := self._abandon(ticket):
+                await _all_done([withdrawal], _WITHDRAWAL_SECONDS)
+            raise
+        change.unconfirmed = ticket.unconfirmed
+        return ticket.wait()
+
+    async def _reserve_async(self, change: Change) -> Result:
+        reference = reference_of(change.call)
+        if reference in self._awaited_references:
+            # That other task may have been cancelled a moment ago, and not have started its withdrawal yet.
+            await asyncio.sleep(_CANCELLATION_SECONDS)
+        earlier = self._withdrawals.in_the_way_of(change.call)
+        if earlier and not await _all_done(earlier, self.database.timeout):
+            raise _still_withdrawing()
+        self._awaited_references.add(reference)
+        try:
+            return await self._change_async(change)
+        finally:
+            self._awaited_references.discard(reference)
 
     async def _query_async(self, query: Query) -> Any:
         deadline, stop = time.monotonic() + self.database.timeout, threading.Event()
@@ -128,44 +170,24 @@ class Engine:
 
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
         """Its caller has gone. A cost must still be recorded, but an estimate is withdrawn."""
-        ticket.is_unwanted = ticket.call["op"] in ("reserve", "resize")
-        return (
-            self.start_background_write("undo", lambda: self._undo(ticket)) if ticket.call["op"] == "reserve" else None
-        )
+        ticket.is_unwanted = ticket.call["op"] in ESTIMATES
+        return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
 
-    def _undo(self, reserve: Ticket) -> None:
-        """Nobody will learn of this reserve's hold, so release it if it turns out to have been taken."""
-        reserve.join(self.database.timeout + 1)
-        attempts = [reserve]
-        try:
-            if not reserve.result and (reserve.unconfirmed or isinstance(reserve.error, Unavailable)):
-                # An attempt may still be on its way. Once a repeat is answered, that attempt can take nothing.
-                attempts += self._insist(reserve.call, reserve.may_apply_until)
-            if not attempts[-1].result or attempts[-1].result[STATUS] != "ok":  # a replay is someone else's
-                return
-            # Each repeat raises the hold's version. Beyond ours, another caller has the reference, and needs the hold.
-            release = {"op": "release", "hold_id": reserve.call["hold_id"], "note": "cancelled"}
-            for version in range(1 + sum(attempt.unconfirmed for attempt in attempts)):
-                if self._insist(release | {"seen_version": version})[-1].result[STATUS] != "changed":
-                    break
-        except HoldkeeperError as error:
-            _log.error("A cancelled reserve may have left hold %s open: %s", reserve.call["hold_id"], error)
 
-    def _insist(self, call: dict[str, Any], may_apply_until: float = 0) -> list[Ticket]:
-        """Outlast any outage, until the ledger or the program ends. The last of the attempts has the answer."""
-        attempts = []
-        while True:
-            attempt = Ticket(call)
-            attempt.may_apply_until = may_apply_until
-            attempts.append(self.batcher.submit(attempt))
-            try:
-                attempt.wait()
-                return attempts
-            except Unavailable:
-                may_apply_until = attempt.may_apply_until
-                if self._is_ending:
-                    raise
-                time.sleep(0.5)  # a full queue refuses at once
+def _still_withdrawing() -> Unavailable:
+    return Unavailable(
+        "The database has not confirmed that a cancelled reserve with this reference is withdrawn, so this one was "
+        "not sent; repeat it when the database is back."
+    )
+
+
+async def _all_done(futures: list[Future[None]], timeout: float) -> bool:
+    waiting = [asyncio.wrap_future(future) for future in futures]
+    try:
+        return not (await asyncio.wait(waiting, timeout=timeout))[1]
+    finally:
+        for future in waiting:
+            future.cancel()  # or a late result would try to wake a loop that has closed
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -12,11 +12,12 @@ import psycopg
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.client.calls import Calls, Unchanged, reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
-from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, describe_call, operation
+from holdkeeper.client.repeats import describe_call
+from holdkeeper.client.steps import Awaiting, Blocking, Change, Query, Request, Steps, Task, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
 from holdkeeper.db.connection import DEADLINE, Database
 from holdkeeper.db.migrate import migrate
-from holdkeeper.db.results import Result, hold_from_view
+from holdkeeper.db.results import REFUSALS, Result, hold_from_view
 from holdkeeper.db.threads import in_background
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.model import Amount, Duration, Hold, ReconcileReport, TickReport
@@ -46,13 +47,21 @@ class _Ledger(Calls, Generic[Block]):
     def _engine(self) -> Engine:
         if self._is_closed:
             raise HoldkeeperError("This ledger is closed; make a new one.")
-        return self._engines.get(os.getpid()) or self._engines.setdefault(os.getpid(), Engine(self._database))
+        if engine := self._engines.get(os.getpid()):
+            return engine
+        # A command that has failed tells its operator so and ends; it must not go on to apply the call.
+        return self._engines.setdefault(os.getpid(), Engine(self._database, keeps_costs=self._actor != "operator"))
 
-    def _close(self) -> None:
+    def _close(self, has_failed: bool = False) -> None:
         self._is_closed = True
-        if engine := self._engines.pop(os.getpid(), None):
-            engine.close()
-        self._database.close()
+        try:
+            if engine := self._engines.pop(os.getpid(), None):
+                engine.close()
+        except Unavailable:
+            if not has_failed:  # each unsent cost is logged, so this need not hide the caller's own exception
+                raise
+        finally:
+            self._database.close()
 
     def hold(
         self,
@@ -71,10 +80,14 @@ class _Ledger(Calls, Generic[Block]):
             call["exclusive"] = True
             # A repeat after an outage must not take the hold of its first attempt for another caller's.
             unconfirmed, key = self._engine().unconfirmed_ids, (tenant, call["reference"])
-            call["hold_id"] = unconfirmed.pop(key, call["hold_id"])
+            change = Change(call)
+            if earlier_id := unconfirmed.pop(key, None):
+                call["hold_id"], change.unconfirmed = earlier_id, 1
             try:
-                return (yield from self._change(call))
-            except Unavailable as error:
+                return (yield from self._change(change))
+            except REFUSALS:
+                raise
+            except HoldkeeperError as error:
                 if len(unconfirmed) >= _MOST_UNCONFIRMED_IDS:
                     unconfirmed.clear()
                 unconfirmed[key] = call["hold_id"]
@@ -95,8 +108,8 @@ class _Ledger(Calls, Generic[Block]):
 
         def take() -> Steps[Result]:
             try:
-                return (yield from self._change({"op": "heartbeat", "hold_id": to_hold_id(id).hex}))
-            except Unavailable as error:
+                return (yield from self._change(Change({"op": "heartbeat", "hold_id": to_hold_id(id).hex})))
+            except HoldkeeperError as error:
                 describe_call(error, "attach", {"id": id})
                 raise
 
@@ -166,14 +179,14 @@ class Ledger(_Ledger[HoldBlock], Blocking):
         return Transaction(connection)
 
     def close(self) -> None:
-        """Wait for the calls in flight, then end the connections and the policy's processes."""
+        """Send every cost, or raise `Unavailable`. Either way, end the connections and the policy's processes."""
         self._close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        self._close(has_failed=error_type is not None)
 
 
 class AsyncLedger(_Ledger[AsyncHoldBlock], Awaiting):
@@ -189,12 +202,15 @@ class AsyncLedger(_Ledger[AsyncHoldBlock], Awaiting):
         return AsyncTransaction(connection)
 
     async def close(self) -> None:
-        """Wait for the calls in flight, then end the connections and the policy's processes."""
-        if cancellation := await outlast_cancellation(in_background("close", self._close)):
+        """Send every cost, or raise `Unavailable`. Either way, end the connections and the policy's processes."""
+        await self._close_async()
+
+    async def _close_async(self, has_failed: bool = False) -> None:
+        if cancellation := await outlast_cancellation(in_background("close", lambda: self._close(has_failed))):
             raise cancellation
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+    async def __aexit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        await self._close_async(has_failed=error_type is not None)

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
 
+from holdkeeper.client.repeats import describe_call, needs_description
+from holdkeeper.client.tickets import Call
 from holdkeeper.db.session import Params
-from holdkeeper.errors import Unavailable
+from holdkeeper.errors import HoldkeeperError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,7 +24,8 @@ T = TypeVar("T")
 class Change:
     """A call for the SQL function `apply`. Its answer is one result."""
 
-    call: dict[str, Any]
+    call: Call
+    unconfirmed: int = 0  # attempts at it that went unanswered; the engine adds its own
 
 
 @dataclass(slots=True)
@@ -56,17 +59,16 @@ class Awaiting:
 
 
 def run(steps: Steps[T], answer: Callable[[Request], Any]) -> T:
+    """`run_async` with answers that block. Nothing suspends it, so it needs no event loop."""
+
+    async def answer_at_once(request: Request) -> Any:
+        return answer(request)
+
     try:
-        request = next(steps)
-        while True:
-            try:
-                reply = answer(request)
-            except Exception as error:
-                request = steps.throw(error)
-            else:
-                request = steps.send(reply)
+        run_async(steps, answer_at_once).send(None)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
+    raise AssertionError("A blocking call was suspended.")
 
 
 async def run_async(steps: Steps[T], answer: Callable[[Request], Coroutine[Any, Any, Any]]) -> T:
@@ -81,12 +83,6 @@ async def run_async(steps: Steps[T], answer: Callable[[Request], Coroutine[Any, 
                 request = steps.send(reply)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-
-
-def describe_call(error: Unavailable, name: str, arguments: dict[str, Any]) -> None:
-    """Put on the error what is needed to repeat the call, such as a reference that was minted for it."""
-    error.operation = name
-    error.arguments = arguments | ({"reference": error.reference} if error.reference else {})
 
 
 class operation(Generic[P, T]):
@@ -111,8 +107,8 @@ class operation(Generic[P, T]):
         """The call itself, for another call to `yield from`."""
         try:
             return (yield from self._method(owner, *args, **kwargs))
-        except Unavailable as error:
-            if error.operation is None:
+        except HoldkeeperError as error:
+            if needs_description(error):
                 _, *arguments = inspect.signature(self._method).bind(owner, *args, **kwargs).arguments.items()
                 describe_call(error, self._method.__name__, dict(arguments))
             raise

@@ -6,11 +6,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from holdkeeper.db.results import Result
 
 _log = logging.getLogger("holdkeeper")
+
+Call: TypeAlias = dict[str, Any]  # as the SQL function `apply` reads it
 
 
 class Ticket:
@@ -33,7 +35,7 @@ class Ticket:
 
     def __init__(
         self,
-        call: dict[str, Any],
+        call: Call,
         future: asyncio.Future[None] | None = None,
         on_done: Callable[["Ticket"], None] | None = None,
     ) -> None:
@@ -69,11 +71,11 @@ def announce(tickets: list[Ticket]) -> None:
     for ticket in tickets:
         if ticket.future:
             futures[ticket.future.get_loop()].append(ticket.future)
-        elif ticket.on_done:
+        if ticket.on_done:
             try:
                 ticket.on_done(ticket)
             except Exception:  # the rest of the batch is waiting
-                _log.exception("A renewal met an error.")
+                _log.exception("The answer to a call could not be handled.")
         ticket.is_done = True
         ticket._latch.release()
     # Waking an event loop is a system call, so each loop is woken once for a batch.

@@ -5,7 +5,16 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from holdkeeper.errors import Conflict, HoldClosed, InvalidInput, OverBudget, UnknownHold, UnknownTenant
+from holdkeeper.errors import (
+    Conflict,
+    HoldClosed,
+    HoldkeeperError,
+    InvalidInput,
+    OverBudget,
+    SchemaError,
+    UnknownHold,
+    UnknownTenant,
+)
 from holdkeeper.model import Balance, Hold
 
 Result: TypeAlias = Sequence[Any]
@@ -19,31 +28,50 @@ HOLD_COLUMNS = (
     "refund_reason, metadata, ttl_seconds, at"
 )
 
-_REFUSALS = {
+SUCCESSES = ("ok", "replayed")
+_REFUSAL_BY_STATUS = {
     "invalid_input": InvalidInput,
     "unknown_tenant": UnknownTenant,
     "unknown_hold": UnknownHold,
     "hold_closed": HoldClosed,
     "conflict": Conflict,
+    "over_budget": OverBudget,
 }
+# The ledger's own answers to a call. Any other error says nothing about the call, which may succeed later.
+REFUSALS = tuple(_REFUSAL_BY_STATUS.values())
 
 
-def raise_refusal(status: str, message: str) -> None:
-    if refusal := _REFUSALS.get(status):
-        raise refusal(message)
+def _error_for(status: str, message: str | None) -> HoldkeeperError:
+    if refusal := _REFUSAL_BY_STATUS.get(status):
+        return refusal(message)
+    unknown = f"The database answered {status!r}, which this release does not know; upgrade holdkeeper."
+    return SchemaError(f"{unknown} It said: {message}" if message else unknown)
 
 
-def accepted(result: Result) -> Result:
-    """Return the result, or raise the refusal that it stands for."""
-    if result[STATUS] == "over_budget":
+def raise_refusal(status: str, message: str | None) -> None:
+    """Return only for a status that is known to be a success."""
+    if status not in SUCCESSES:
+        raise _error_for(status, message)
+
+
+def error_in(result: Result) -> HoldkeeperError | None:
+    """None only for a status that is known to be a success."""
+    if result[STATUS] in SUCCESSES:
+        return None
+    error = _error_for(result[STATUS], result[MESSAGE])
+    if isinstance(error, OverBudget):
         balance = balance_from(result)
-        error = OverBudget(result[MESSAGE])
         vars(error).update(
             {name: getattr(balance, name) for name in ("cap", "spent", "held", "available", "resets_at")}
         )
         error.tenant, error.requested = result[BALANCE]["tenant"], Decimal(result[BALANCE]["requested"])
+    return error
+
+
+def accepted(result: Result) -> Result:
+    """Return the result, or raise the error that it stands for."""
+    if error := error_in(result):
         raise error
-    raise_refusal(result[STATUS], result[MESSAGE])
     return result
 
 

@@ -1,0 +1,109 @@
+"""What a block knows of its hold, and what it has still to tell the database. There is no I/O here."""
+
+import enum
+import math
+import os
+import time
+from decimal import Decimal
+from uuid import UUID
+
+from holdkeeper.client.tickets import Call
+from holdkeeper.errors import Conflict, HoldkeeperError, UnknownHold
+from holdkeeper.model import Hold
+
+
+class Standing(enum.Enum):
+    OPEN = enum.auto()  # as far as the block knows
+    CLOSED = enum.auto()  # by this block
+    LOST = enum.auto()  # closed by someone else
+
+
+class BlockState:
+    def __init__(self, hold_id: UUID, ttl_seconds: float | None, asked_at: float) -> None:
+        self.hold_id = hold_id
+        self.ttl_seconds = ttl_seconds
+        self.pid = os.getpid()
+        self.has_ended = False
+        self.standing = Standing.OPEN
+        self.noted: Decimal | None = None  # the highest total, once there is one
+        self.closing: Call | None = None  # its settle or release, until that is answered
+        self._confirmed = Decimal(0)
+        self._renewed_at = asked_at
+        self._own_endings: set[tuple[str, str | None]] = set()  # the state and reason that each closing call gives
+
+    @property
+    def is_lapsed(self) -> bool:
+        age = time.monotonic() - self._renewed_at
+        return self.standing is not Standing.CLOSED and age > (self.ttl_seconds or math.inf)
+
+    @property
+    def is_settling(self) -> bool:
+        return self.closing is not None and self.closing["op"] == "settle"
+
+    def call(self, op: str, **fields: str | None) -> Call:
+        return {"op": op, "hold_id": self.hold_id.hex, **fields}
+
+    def unconfirmed_progress(self) -> Call | None:
+        if self.noted is None or self.noted <= self._confirmed or self.is_settling:  # a settle states the whole cost
+            return None
+        return self.call("progress", amount=str(self.noted))
+
+    def unconfirmed_calls(self) -> list[Call]:
+        """In the order to send them, so that no room is freed before its cost is charged."""
+        return [call for call in (self.unconfirmed_progress(), self.closing) if call]
+
+    def note(self, total: Decimal) -> Decimal:
+        if self.noted is None or total > self.noted:  # not max(): another thread could get in during a call
+            self.noted = total
+        return self.noted
+
+    def begin_closing(self, call: Call) -> None:
+        if not self.is_settling:  # the first settle is the one that counts
+            self.closing = call
+
+    def on_sending(self, call: Call) -> bool:
+        """True for the block's first settle, and for its first release."""
+        if call["op"] == "progress":
+            return False
+        state, reason = _ending(call)
+        is_first = not any(state == earlier for earlier, _ in tuple(self._own_endings))
+        self._own_endings.add((state, reason))
+        return is_first
+
+    def on_confirmed(self, call: Call, hold: Hold, sent_at: float) -> None:
+        if call["op"] == "settle":
+            self._confirmed, self.closing = Decimal("Infinity"), None
+        elif call["op"] == "progress" and (total := Decimal(call["amount"])) > self._confirmed:
+            self._confirmed = total
+        elif call["op"] == "release" and not self.is_settling:
+            self.closing = None
+        self.observe(hold, sent_at)
+
+    def on_refused(self, call: Call, refusal: HoldkeeperError) -> None:
+        is_first_settle = call is self.closing and self._confirmed.is_finite()
+        if isinstance(refusal, UnknownHold) or (isinstance(refusal, Conflict) and is_first_settle):
+            self.on_closed_by_another()
+        if call is self.closing:
+            self.closing = None
+
+    def on_closed_by_another(self) -> None:
+        self.standing = Standing.LOST
+
+    def on_found_closed(self) -> None:
+        """For a refusal that does not show the hold. If the block has tried to close it, that answer will."""
+        if not self._own_endings:
+            self.on_closed_by_another()
+
+    def observe(self, hold: Hold, sent_at: float) -> None:
+        """Learn from the answer to a call that renews or closes the hold."""
+        if hold.state == "held":
+            self._renewed_at = max(self._renewed_at, sent_at)
+        elif self.standing is Standing.OPEN:
+            is_own = (hold.state, hold.refund_reason) in self._own_endings
+            self.standing = Standing.CLOSED if is_own else Standing.LOST
+
+
+def _ending(call: Call) -> tuple[str, str | None]:
+    if call["op"] == "settle":
+        return "reconciled", None
+    return "refunded", "released" if call["note"] is None else call["note"]

@@ -1,0 +1,40 @@
+"""Tell a caller how to repeat a call that failed."""
+
+from typing import Any
+from uuid import UUID
+
+from holdkeeper.client.tickets import Call
+from holdkeeper.db.results import REFUSALS
+from holdkeeper.errors import HoldkeeperError
+
+# For each call that the ledger makes on a caller's behalf: its Python arguments, and the fields that carry them.
+_ARGUMENTS = {
+    "progress": {"id": "hold_id", "total": "amount"},
+    "settle": {"id": "hold_id", "actual": "amount"},
+    "release": {"id": "hold_id", "reason": "note"},
+    "adjust": {"tenant": "tenant", "amount": "amount", "reference": "reference", "note": "note"},
+}
+
+
+def needs_description(error: HoldkeeperError) -> bool:
+    return error.operation is None and not isinstance(error, REFUSALS)
+
+
+def describe_call(error: HoldkeeperError, name: str, arguments: dict[str, Any]) -> None:
+    """Put on the error what is needed to repeat the call, such as a reference that was minted for it."""
+    if needs_description(error):
+        error.operation = name
+        error.arguments = arguments | ({"reference": error.reference} if error.reference else {})
+
+
+def arguments_of(call: Call) -> dict[str, Any]:
+    arguments = {name: call[field] for name, field in _ARGUMENTS[call["op"]].items() if call.get(field) is not None}
+    if "id" in arguments:
+        arguments["id"] = str(UUID(arguments["id"]))
+    return arguments
+
+
+def as_python(call: Call) -> str:
+    """One line that can be run as it is. `repr` keeps users' text from breaking out of it."""
+    arguments = ", ".join(f"{name}={value!r}" for name, value in arguments_of(call).items())
+    return f"ledger.{call['op']}({arguments})"
