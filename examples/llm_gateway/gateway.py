@@ -104,7 +104,7 @@ async def relay(chat: Chat, chunks: AsyncIterable[ChatCompletionChunk], hold: As
 
 
 async def settle(hold: AsyncHoldBlock, cost: Decimal) -> None:
-    # The provider is paid by now, so the answer goes out regardless. The block's exit tries the settle again.
+    # The provider is paid by now, so the answer goes out regardless. The ledger goes on sending the settle.
     with suppress(Unavailable):
         await hold.settle(cost)
 

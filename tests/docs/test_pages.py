@@ -13,7 +13,7 @@ from support.commands import BIN
 from support.pages import ROOT, code_blocks
 
 PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for path in ROOT.glob(pattern))
-RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in ("audit", "cli", "daemon", "ledger", "sql-api"))]
+RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in ("audit", "blocks", "cli", "daemon", "ledger", "sql-api"))]
 
 
 def run_python(program, env, folder):
