@@ -28,7 +28,8 @@ MOST_QUEUED = 10_000  # on each lane; beyond that, it takes no estimates
 ESTIMATES = ("reserve", "resize")
 _MOST_IN_BATCH = 256
 _WAITING_LANES = 4
-# While a lane waits for a busy budget it may hold others, so it soon gives up; for a stuck one it holds nothing.
+# A lane may hold other budgets' locks while it waits, so its first wait is short. A budget that is still locked after
+# that is called stuck. The lane then waits for it before it takes any other lock, and so can wait longer.
 _BUSY_WAIT_MS = 50
 _STUCK_WAIT_MS = 250
 _POLL_SECONDS = 0.02
@@ -88,7 +89,7 @@ class Batcher:
             ticket.join(max(ticket.deadline - time.monotonic(), 0) + 1)
 
     def close(self) -> None:
-        """End each lane's thread as soon as it is idle. A straggler is still served."""
+        """End each lane's thread as soon as it is idle. A call that comes later is still sent."""
         with self._lock:
             self._is_closed = True
             for lane in (self._main, self._renewals, self._polling, *self._waiting):
@@ -121,7 +122,7 @@ class Batcher:
                     self._send(lane, batch)
                     if pause := max(lane.pause, retry_pause(lane.failures)):
                         time.sleep(pause)
-            except Exception:  # its callers meet their deadlines, and later ones still need the lane
+            except Exception:  # this batch's callers time out, but the thread must go on for later ones
                 _log.exception("A batch of calls met an error.")
 
     def _send(self, lane: _Lane, batch: list[Ticket]) -> None:
@@ -135,7 +136,7 @@ class Batcher:
             return
         except Exception as error:
             if len(batch) > 1 and (error.__cause__ or not isinstance(error, HoldkeeperError)):
-                # The statement failed, perhaps for one call's sake. Halving finds it.
+                # One call may have made the whole statement fail. Sending each half separately finds it.
                 self._send(lane, batch[: len(batch) // 2])
                 self._send(lane, batch[len(batch) // 2 :])
             else:
@@ -192,7 +193,11 @@ class Batcher:
         self._turn_away(refused)
 
     def _give_way(self, lane: _Lane) -> None:
-        """Polling sees a long transaction end, but only a lane that waits gets a turn on a budget that is busy."""
+        """Free this lane for another budget, and poll for its stuck one meanwhile.
+
+        A poll is enough to find that a long transaction has ended. A budget that short transactions queue for is never
+        found free, so it needs a lane that waits in that queue.
+        """
         assert lane.budget is not None
         now = time.monotonic()
         self._gave_way_at = {name: at for name, at in self._gave_way_at.items() if now < at + _IDLE_SECONDS}

@@ -196,7 +196,7 @@ os.register_at_fork(after_in_child=_engines.clear)
 
 @atexit.register
 def _finish_all() -> None:
-    """The threads die with the program, so a ledger that was never closed would lose the costs in their hands."""
+    """The threads die with the program, so a ledger that was never closed would lose the costs not yet sent."""
     for engine in list(_engines):
         engine.finish()
 

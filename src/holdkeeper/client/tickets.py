@@ -47,7 +47,7 @@ class Ticket:
         self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
         self.unconfirmed = 0  # attempts that were sent, and not answered in time
-        self.may_apply_until = 0.0  # one of those could still be applied until then, so no refusal is final before
+        self.may_apply_until = 0.0  # until then one of those can still be applied, so a refusal is not final
         self.result: Result = ()
         self.error: Exception | None = None
         self._latch = threading.Lock()
