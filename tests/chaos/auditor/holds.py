@@ -64,12 +64,10 @@ def _check_causes(case, history):
     def figures(*ops):
         return Counter(call.figure for call in case.possible(*ops))
 
-    # A block goes on sending an unanswered settle's cost as progress.
-    unanswered = [call.figure for call in case.possible("settle") if call.way == "block" and not call.is_done]
     for kind, promise, asked in [
         ("reserved", "1", figures("reserve", "hold")),
         ("resized", "1", figures("resize")),
-        ("progressed", "3", figures("progress", "note") + Counter(unanswered)),
+        ("progressed", "3", figures("progress", "note")),
         ("settled", "3", figures("settle")),
     ]:
         if unasked := Counter(amount for amount, _ in history.of_kind(kind)) - asked:
