@@ -199,6 +199,18 @@ def test_closing_hides_no_exception_and_waits_out_no_error_that_is_no_outage(con
     assert "To repeat it: ledger.adjust(tenant='acme', amount='7'" in caplog.text
 
 
+def test_close_logs_a_cost_that_no_thread_could_be_started_for(connect, url, caplog, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    ledger = connect(timeout=1)
+    ledger.hold("acme", 10).__enter__().note(2)
+    monkeypatch.setattr(outbox, "start_thread", refuse)
+    with pytest.raises(Unavailable, match="1 cost could not be sent"):
+        ledger.close()
+    assert (repeat_from(caplog.text, url), totals(url)) == (1, (2, 8))
+
+
 def test_a_command_that_fails_says_so_in_one_line_and_keeps_nothing(url):
     with failing(url, "insufficient_privilege"):
         failed = holdkeeper(url, "budget", "adjust", "acme", "7", expect=1)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TypeAlias
@@ -134,13 +135,15 @@ class Outbox:
     def _line_up(self, entry: _Entry) -> None:
         self._waiting[entry.subject] = entry
         if not self._has_thread:
-            start_thread("outbox", self._serve)
-            self._has_thread = True
+            with suppress(RuntimeError):  # with no thread to be had, the next call tries again, or `close` logs it
+                start_thread("outbox", self._serve)
+                self._has_thread = True
 
     def _serve(self) -> None:
         while tickets := self._wait_for_turn():
             for ticket in tickets:
-                self._submit(ticket)
+                with suppress(RuntimeError):  # the batcher could start no thread; the call's deadline brings it back
+                    self._submit(ticket)
 
     def _wait_for_turn(self) -> list[Ticket]:
         """The next calls to send. With none waiting, the thread ends."""
