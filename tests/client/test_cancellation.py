@@ -200,6 +200,7 @@ def test_a_cancelled_attempt_that_the_network_delivers_after_its_withdrawal_is_w
             task = await begin(take(ledger, way))
             await until(lambda: ledger._database._busy.members)
             [session] = ledger._database._busy.members
+            await until(lambda: session.connection.info.transaction_status.name == "ACTIVE")
             await cancel(task)
             session.socket.shutdown(socket.SHUT_RDWR)  # The client sees the connection break; its bytes live on.
             await until(withdrawn.is_set)
