@@ -13,7 +13,7 @@ from holdkeeper.client import batcher
 
 
 def commits(url):
-    return sql(url, "SELECT count(DISTINCT xmin::text) FROM cost_ledger_hold")[0][0]
+    return sql(url, "SELECT count(DISTINCT xmin::text) FROM holdkeeper.hold")[0][0]
 
 
 def in_flight(ledger):
