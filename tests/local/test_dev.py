@@ -1,7 +1,7 @@
 """`holdkeeper dev` stays on its own database, whatever the developer's variables name."""
 
 import pytest
-from support import Daemon, wait_until
+from support import Daemon, holdkeeper, wait_until
 
 POLICY = """
 import os, pathlib
@@ -23,3 +23,8 @@ def test_dev_prints_and_hands_to_policies_each_variable_that_would_lead_elsewher
     assert urls[0] == urls[1] != empty_url
     exports = [line for line in dev.lines if line.startswith("export")]
     assert exports == [f"export {variable}={urls[0]}\n" for variable in variables]
+
+
+def test_a_wrong_option_is_refused_before_a_database_is_made(tmp_path):
+    assert "PREFIX=RECONCILER" in holdkeeper(None, "dev", "--policy", "jobs", cwd=tmp_path, expect=2).stderr
+    assert not list(tmp_path.iterdir())

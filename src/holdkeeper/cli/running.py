@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -53,15 +55,15 @@ def dev(
     from holdkeeper.daemon.process import Daemon
     from holdkeeper.local import LocalPostgres
 
+    chosen = _settings(tick_seconds, True, policies, older_than, policy_timeout)
     with LocalPostgres(folder) as server:
         with open_database(server.url) as database:
             migrate_database(database)
-        chosen = _settings(server.url, tick_seconds, True, policies, older_than, policy_timeout)
         # Where HOLDKEEPER_DATABASE_URL is set, it would win and lead to another database.
         for variable in sorted({"DATABASE_URL", url_variable()}):
             print(f"export {variable}={server.url}", flush=True)
             os.environ[variable] = server.url  # for policies
-        Daemon(server.url, chosen, sys.stdout).run(received)
+        Daemon(server.url, _with_prefixes_trimmed(server.url, chosen), sys.stdout).run(received)
 
 
 def migrate(
@@ -95,7 +97,8 @@ def run(
     received = catch_stop_signals()
     from holdkeeper.daemon.process import Daemon
 
-    Daemon(url, _settings(url, tick_seconds, catch_up, policies, older_than, policy_timeout), sys.stdout).run(received)
+    chosen = _settings(tick_seconds, catch_up, policies, older_than, policy_timeout)
+    Daemon(url, _with_prefixes_trimmed(url, chosen), sys.stdout).run(received)
     os._exit(0)  # a thread may still be stuck on the network
 
 
@@ -127,32 +130,35 @@ def tick(url: Url = None, as_json: Json = False) -> None:
 
 
 def _settings(
-    url: str | None,
-    tick_seconds: str | None,
-    catch_up: bool,
-    policies: list[str] | None,
-    older_than: str,
-    policy_timeout: str,
+    tick_seconds: str | None, catch_up: bool, policies: list[str] | None, older_than: str, policy_timeout: str
 ) -> settings.Settings:
     return settings.Settings(
         settings.tick_seconds(tick_seconds),
         catch_up,
-        _reconcilers_by_prefix(url, policies or []),
+        _by_prefix(map(_split_policy, policies or ())),
         parse_duration(older_than, "--older-than"),
         to_timeout(parse_duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
     )
 
 
-def _reconcilers_by_prefix(url: str | None, policies: list[str]) -> dict[str, str]:
+def _split_policy(policy: str) -> tuple[str, str]:
+    # At the last =, since a reference may well have one.
+    prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
+    reconciler = pasted.trim(reconciler)
+    if not equals or not reconciler or len(prefix) > 255:
+        raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
+    return prefix, reconciler
+
+
+def _by_prefix(policies: Iterable[tuple[str, str]]) -> dict[str, str]:
     reconcilers: dict[str, str] = {}
-    for policy in policies:
-        # At the last =, since a reference may well have one.
-        prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
-        reconciler = pasted.trim(reconciler)
-        if not equals or not reconciler or len(prefix) > 255:
-            raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
-        with Database(url, timeout=_PREFIX_LOOKUP_SECONDS) as database:  # connects only if there is something to trim
-            prefix = pasted.prefix(database, prefix)
+    for prefix, reconciler in policies:
         if reconcilers.setdefault(prefix, reconciler) != reconciler:
             raise InvalidInput(f"The prefix {prefix!r} has two policies; give it one.")
     return reconcilers
+
+
+def _with_prefixes_trimmed(url: str | None, chosen: settings.Settings) -> settings.Settings:
+    with Database(url, timeout=_PREFIX_LOOKUP_SECONDS) as database:  # it connects only if there is something to trim
+        trimmed = [(pasted.prefix(database, prefix), reconciler) for prefix, reconciler in chosen.policies.items()]
+    return replace(chosen, policies=_by_prefix(trimmed))
