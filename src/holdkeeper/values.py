@@ -21,7 +21,7 @@ from holdkeeper.errors import InvalidInput
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
-# Past every limit, and large enough to slow the other calls of a batch.
+# The database has the real limits. Input that is this far over them is not sent, as it would slow its whole batch.
 _FAR_TOO_LONG = 1 << 16
 _FAR_TOO_MANY = 100
 
@@ -30,9 +30,9 @@ _TOO_LARGE = Decimal("999999999999999.9999999999995")
 # Cutting after the 13th place cannot change how the database rounds to 12.
 _LAST_PLACE = Decimal("1e-13")
 
-# Not os.urandom, which lets another thread run, and so breaks a burst of calls into small batches.
-_noise = random.Random()
-os.register_at_fork(after_in_child=_noise.seed)
+# os.urandom would release the GIL, so the sending thread would wake early and send a burst of calls in small batches.
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
 
 
 def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> Decimal:
@@ -137,7 +137,7 @@ def to_metadata(value: object) -> object:
 def new_id() -> str:
     """A version 7 UUID in hex. Ids that grow with time keep index inserts on pages already in memory."""
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
-    return f"{milliseconds:012x}7{nanoseconds >> 8:03x}8{nanoseconds & 255:02x}{_noise.getrandbits(52):013x}"
+    return f"{milliseconds:012x}7{nanoseconds >> 8:03x}8{nanoseconds & 255:02x}{_random.getrandbits(52):013x}"
 
 
 def format_amount(amount: Decimal) -> str:

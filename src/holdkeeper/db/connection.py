@@ -52,14 +52,14 @@ class Database:
         self.timeout = timeout
         self._retry = retry
         self._most_queries = most_queries
-        self._start_afresh()
+        self._reset_pool()
         _databases.add(self)
 
-    def _start_afresh(self) -> None:
+    def _reset_pool(self) -> None:
         self._lock = threading.Lock()
         self._query_slots = threading.Semaphore(self._most_queries)
         self._idle: list[Session] = []
-        self._busy = PolledSet("watchdog", _WATCH_SECONDS, Session.cut_if_late)
+        self._busy = PolledSet("watchdog", _WATCH_SECONDS, Session.abort_if_late)
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -136,32 +136,32 @@ class Database:
     @contextmanager
     def session(self, timeout: float, needs: Needs) -> Iterator[Session]:
         """The same, for a caller that wants `fetch`."""
-        session = self._lend(time.monotonic() + timeout)
+        session = self._acquire(time.monotonic() + timeout)
         try:
             if needs != "nothing" and time.monotonic() > session.checked_at + _RECHECK_SCHEMA_SECONDS:
                 session.check_schema()
             if needs == "ledger":
                 schema.check_has_ledger(session.kind)
             yield session
-            if session.trouble:
-                raise Unavailable(session.trouble)
+            if session.failure:
+                raise Unavailable(session.failure)
         except psycopg.Error as error:
-            failure = Unavailable(session.trouble) if session.trouble else query_failure(error)
+            failure = Unavailable(session.failure) if session.failure else query_failure(error)
             session.checked_at = -math.inf
             if session.connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-                # The others lead to the same server, and a new one may find its successor.
-                session.trouble = str(failure)
+                # The idle connections go to the same server. A new one may find the next primary.
+                session.failure = str(failure)
                 self._close_idle()
             raise failure from error
         finally:
-            self._take_back(session)
+            self._release(session)
 
     def cancel_running(self, timeout: float) -> None:
         """Ask the server to stop whatever these connections are running."""
         for session in list(self._busy.members):
             session.cancel(timeout)
 
-    def _lend(self, deadline: float) -> Session:
+    def _acquire(self, deadline: float) -> Session:
         with self._lock:
             session = self._idle.pop() if self._idle else None
         session = session or self._open(deadline - time.monotonic())
@@ -169,11 +169,11 @@ class Database:
         self._busy.add(session)
         return session
 
-    def _take_back(self, session: Session) -> None:
+    def _release(self, session: Session) -> None:
         self._busy.discard(session)
         with self._lock:
-            is_sound = not session.trouble and session.connection.pgconn.transaction_status == TransactionStatus.IDLE
-            if is_sound and not self._is_closed and len(self._idle) < _MOST_IDLE_CONNECTIONS:
+            is_reusable = not session.failure and session.connection.pgconn.transaction_status == TransactionStatus.IDLE
+            if is_reusable and not self._is_closed and len(self._idle) < _MOST_IDLE_CONNECTIONS:
                 self._idle.append(session)
                 return
         session.close()
@@ -195,8 +195,8 @@ class Database:
         except psycopg.Error as error:
             raise connect_failure(error, self.url.source) from None
         except TimeoutError:
-            # Kept for the next attempt, or short attempts would never get past a first host that is silent.
-            opening.add_done_callback(lambda late: None if late.exception() else self._take_back(late.result()))
+            # A connection that opens late joins the pool. Otherwise short attempts would never get past a silent host.
+            opening.add_done_callback(lambda late: None if late.exception() else self._release(late.result()))
             raise connect_failure(psycopg.OperationalError("no answer in time"), self.url.source) from None
 
     def _close_idle(self) -> None:
@@ -212,9 +212,9 @@ _inherited: list[Session] = []
 
 def _forget_parents_connections() -> None:
     for database in _databases:
-        # Kept rather than closed: closing would say goodbye to the server on the parent's behalf.
+        # Kept rather than closed: closing would end the parent's session on the server.
         _inherited.extend([*database._idle, *database._busy.members])
-        database._start_afresh()
+        database._reset_pool()
 
 
 os.register_at_fork(after_in_child=_forget_parents_connections)

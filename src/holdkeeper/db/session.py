@@ -1,4 +1,4 @@
-"""One connection, and what ends a call on it on time.
+"""One connection, and how a call on it is aborted at its deadline.
 
 Neither `statement_timeout` nor a cancel helps against a frozen server or a silent network, so the socket is shut.
 The outcome of a write is then unknown. A connection keeps no session state, which suits PgBouncer.
@@ -26,8 +26,8 @@ Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
 
 _CANCEL_SECONDS = 2
 
-# At a stricter isolation level, whoever waits for a lock fails on winning it. Without warnings, a commit that the
-# standby did not confirm looks like any other.
+# Calls need two of PostgreSQL's defaults. Above READ COMMITTED, a call that waited for a row's lock fails once it has
+# it. And a warning is the only sign that the standby did not confirm a commit, so warnings must reach the client.
 _CHECK = f"""
     SELECT current_setting('transaction_isolation') = 'read committed'
            AND current_setting('client_min_messages') <> 'error',
@@ -42,26 +42,27 @@ _OVERRIDE_DEFAULTS = (
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        # A duplicate, so that the watchdog cannot hit another socket that has taken over the number.
+        # A duplicate: once the driver closes its descriptor, the number may be reused, and the wrong socket be shut.
         self.socket = socket.socket(fileno=os.dup(connection.fileno()))
         self.deadline = math.inf
-        self.trouble: str | None = None
+        self.failure: str | None = None
         self.kind: schema.Kind = "ledger"
         self.has_good_defaults = True
         self.checked_at = -math.inf
-        self._server_lead = 0.0
+        self._server_clock_offset = 0.0
         connection.add_notice_handler(self._on_notice)
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
         # PostgreSQL reports such a commit as a success, though a failover would lose it.
         if notice.source_function == "SyncRepWaitForLSN":
-            self.trouble = "The standby did not confirm the commit; try again when it is back."
+            self.failure = "The standby did not confirm the commit; try again when it is back."
 
-    def cut_if_late(self, now: float) -> None:
+    def abort_if_late(self, now: float) -> None:
+        """Past the deadline, the first call cancels the query, and the next shuts the socket."""
         if now <= self.deadline:
             return
-        if not self.trouble:
-            self.trouble = "The database did not answer in time; look for a lock, a slow server or a silent network."
+        if not self.failure:
+            self.failure = "The database did not answer in time; look for a lock, a slow server or a silent network."
             # A backend that waits for a lock does not notice a shut socket, so each retry would leave one more behind.
             start_thread("cancel", lambda: self.cancel(_CANCEL_SECONDS))
             return
@@ -79,11 +80,11 @@ class Session:
             raise SchemaError(NOT_MIGRATED) from None
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
-        self._server_lead = server_now - self.checked_at
+        self._server_clock_offset = server_now - self.checked_at
 
     def server_time(self, moment: float) -> float:
         """A `time.monotonic()` moment on the server's clock, erring on the early side."""
-        return moment + self._server_lead
+        return moment + self._server_clock_offset
 
     def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
         if self.has_good_defaults:

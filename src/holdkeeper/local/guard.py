@@ -52,7 +52,7 @@ class Guarded:
             start_new_session=True,
             text=True,
         )
-        orders = {
+        guard_arguments = {
             "owner": os.getpid(),
             "command": command,
             "options": {**(options or {}), "pass_fds": pass_fds},
@@ -62,7 +62,7 @@ class Guarded:
         }
         assert self._guard.stdin
         with self._guard.stdin as pipe:
-            json.dump(orders, pipe)
+            json.dump(guard_arguments, pipe)
 
     @property
     def running(self) -> bool:

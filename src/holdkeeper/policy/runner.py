@@ -36,8 +36,9 @@ class Answer:
     detail: str | None  # the amount to settle, or what went wrong
 
 
-def _surroundings() -> tuple[dict[str, str], tuple[int, int], list[str]]:
-    folder = Path().stat()  # unlike its name, this is still there after a deployment has removed it
+def _process_context() -> tuple[dict[str, str], tuple[int, int], list[str]]:
+    """What a worker inherits. One that was started with another is replaced."""
+    folder = Path().stat()  # by inode, since asking for its path fails once a deployment has removed it
     return dict(os.environ), (folder.st_dev, folder.st_ino), [os.fspath(entry) for entry in sys.path]
 
 
@@ -45,7 +46,7 @@ class _Worker:
     def __init__(self) -> None:
         from multiprocessing.connection import Connection  # not at the top: most hosts run no policy
 
-        self.surroundings = _surroundings()
+        self.context = _process_context()
         self.loader: bytes | None = None
         self._killing = threading.Lock()
         ours, theirs = socket.socketpair()
@@ -58,7 +59,7 @@ class _Worker:
                     sys.executable,
                     "-Puc",
                     _START,
-                    json.dumps(self.surroundings[2]),
+                    json.dumps(self.context[2]),
                     str(theirs.fileno()),
                     str(os.getpid()),
                 ],
@@ -70,8 +71,8 @@ class _Worker:
             self._channel = Connection(ours.detach())
 
     @property
-    def is_sound(self) -> bool:
-        """An idle worker has nothing to say, unless it has died."""
+    def is_alive(self) -> bool:
+        """For an idle worker, whose channel becomes readable only when it dies."""
         return self._process.returncode is None and not self._has_reply(0)
 
     def _has_reply(self, timeout: float) -> bool:
@@ -158,7 +159,7 @@ class Runner:
                 except IndexError:
                     return
                 try:
-                    if worker and not worker.is_sound:
+                    if worker and not worker.is_alive:
                         self._put_back(worker)
                         worker = None
                     worker = worker or self._take(policy)
@@ -180,7 +181,7 @@ class Runner:
                     self._workers.add(worker)
                     break
                 worker = self._idle.pop()
-            if worker.is_sound and worker.surroundings == _surroundings():
+            if worker.is_alive and worker.context == _process_context():
                 break
             self._retire(worker)
         if worker.loader != policy.loader:
@@ -196,7 +197,7 @@ class Runner:
 
     def _put_back(self, worker: _Worker) -> None:
         with self._lock:
-            if worker.is_sound and not self._is_closed and len(self._idle) < _MOST_WORKERS:
+            if worker.is_alive and not self._is_closed and len(self._idle) < _MOST_WORKERS:
                 self._idle.append(worker)
                 return
         self._retire(worker)

@@ -39,7 +39,7 @@ def main(channel_fd: int, caller_pid: int) -> None:
 
 
 def _guard(channel: Connection, worker_pid: int, caller_pid: int) -> NoReturn:
-    """End everything when the worker or the caller ends. A process, as a policy can keep any thread from running."""
+    """Kill the whole tree when the worker or the caller ends. A thread could not: a policy may keep the GIL."""
     import psutil
 
     worker = psutil.Process(worker_pid)
