@@ -39,6 +39,7 @@ def test_budget_commands_reach_the_real_budget(ledger, url):
     assert ledger.adjust("acme", 2, reference="r").replayed
     shown = holdkeeper_json(url, "budget", "show", padded("acme"))
     assert (shown["tenant"], shown["cap"], shown["spent"], shown["also"]) == ("acme", "0", "2", ["team"])
+    holdkeeper(url, "budget", "set", "acme", "--also", padded(""), expect=2)  # only '' removes the links
     assert sql(url, "SELECT count(*) FROM holdkeeper.budgets") == [(2,)]
 
 

@@ -57,14 +57,14 @@ def set_budget(
                 f"There is no budget {tenant!r}, and a new one needs a cap; "
                 "add --cap AMOUNT, --cap unlimited or --prepaid."
             )
-        linked = [pasted.tenant(ledger.database, name) for name in also or ()]
+        linked = [pasted.tenant(ledger.database, name) for name in also or () if name]
         balance = ledger.set_budget(
             tenant,
             cap=Unchanged.VALUE if cap is None else None if cap.lower() in ("unlimited", "none") else cap,
             period=cast(Period | None, trim(period)),
             timezone=trim(timezone),
             prepaid=prepaid or None,
-            also=[name for name in linked if name] if also else None,
+            also=linked if also else None,
         )
         change = _describe_change(tenant, before, budgets.settings(ledger.database, tenant) or {})
     print(printable(change), file=sys.stderr if as_json else sys.stdout)
