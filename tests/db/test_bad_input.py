@@ -189,9 +189,9 @@ def test_a_gateway_table_that_lacks_columns(empty_url):
     assert "cost_ledger_hold lacks refunded_at, refund_reason" in refusal(empty_url, "migrate", expect=1)
 
 
-def test_a_setting_that_is_not_a_number(url):
+def test_a_setting_that_is_not_a_duration(url):
     sentence = refusal(url, "run", env={"CYBEROS_AI_EXPIRY_TICK_SECONDS": "soon"}, expect=2, timeout=60)
-    assert "CYBEROS_AI_EXPIRY_TICK_SECONDS is 'soon', which is not a number" in sentence
+    assert "CYBEROS_AI_EXPIRY_TICK_SECONDS is 'soon', which is not a duration" in sentence
 
 
 @pytest.mark.parametrize("content", [b"tenant,spent\nacme,5\n", b'{"level": "info"}\n', bytes(range(256)) * 9], ids=len)
