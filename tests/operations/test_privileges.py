@@ -14,10 +14,16 @@ from support.roles import Site, administer
 from holdkeeper import HoldkeeperError, Ledger
 
 # The routines that a role may run with the owner's rights.
-FOR_BOTH = {"seal", "backlog", "balance", "apply_verdicts"}
+FOR_BOTH = {"seal", "needs_callers_rights", "count_lapsed_as_owner", "balance", "apply_verdicts"}
 FOR_APPS = FOR_BOTH | {"apply", "apply_one", "set_budget"}
 FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}
-FOR_DAEMONS = FOR_BOTH | {"choose_lapsed", "expire_hold", "wait_for_budgets", "note_expiry_failure", "finish_tick"}
+FOR_DAEMONS = FOR_BOTH | {
+    "choose_lapsed_as_owner",
+    "expire_hold_as_owner",
+    "outdated_failures_as_owner",
+    "wait_for_budgets",
+}
+FOR_DAEMONS |= {"note_expiry_failure", "forget_failures", "finish_tick", "record_callers_expiry"}
 FOR_DAEMONS |= {"touch_daemon", "forget_daemon", "lease_relay", "retire_relay"}
 FOR_DAEMONS |= {"cover_prefix", "drop_prefix", "note_policy_run"}
 
@@ -180,10 +186,10 @@ def test_the_daemon_makes_no_ledger_call_and_the_application_no_tick(site):
     assert (balance.cap, balance.spent, balance.held) == (10, 0, 1)
 
 
-def test_every_routine_that_the_file_names_exists(url):
+def test_every_routine_that_the_file_names_exists(url, gateway_url):
     text = (ROOT / "src/holdkeeper/sql/privileges.sql").read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"'\{([^}]*)\}'", text))))
-    assert FOR_APPS | FOR_DAEMONS <= named <= {name for name, *_ in sql(url, ROUTINES)}
+    assert FOR_APPS | FOR_DAEMONS <= named <= {name for each in (url, gateway_url) for name, *_ in sql(each, ROUTINES)}
 
 
 def test_every_routine_with_the_owners_rights_fixes_its_search_path(any_url):
@@ -223,7 +229,8 @@ def test_a_callers_search_path_and_temporary_tables_change_nothing(site):
         assert app.execute("SELECT seq FROM holdkeeper.seal()").fetchone() == (3,)
     seed(site.owner, 1)
     with session_with_lookalikes(site, "daemon") as daemon:
-        expire = "SELECT holdkeeper.expire_hold(unnest(holdkeeper.choose_lapsed(5, now(), now(), '{}')), 't', now())"
+        chosen = "unnest(holdkeeper.choose_lapsed_as_owner(5, now(), now(), '{}'))"
+        expire = f"SELECT holdkeeper.expire_hold_as_owner({chosen}, 't', now())"
         assert daemon.execute(expire).fetchall() == [(True,)]
     assert Counter(states(site.owner)) == {"reconciled": 1, "expired": 1}
     holdkeeper(site.app, "check")

@@ -19,7 +19,7 @@ _POLICY_RESULTS = (
 class Metrics:
     def __init__(self, lost_log_lines: Callable[[], int]) -> None:
         self.consecutive_failures = 0
-        self.pending = 0
+        self.pending = 0.0  # NaN while the holds are hidden
         self.oldest_pending_seconds = 0.0
         self.counted_at = -math.inf  # when those two were read
         self.lags = Lags(0, False, 0, 0, 0, None)

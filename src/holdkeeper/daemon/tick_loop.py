@@ -1,14 +1,14 @@
 """The loop of ticks."""
 
+import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, backoff_seconds, error_fields
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
-from holdkeeper.sweep import Tick, backlog, has_lapsed_leases, run_tick
+from holdkeeper.sweep import HoldsHidden, Tick, backlog, has_lapsed_leases, run_tick
 from holdkeeper.values import without_passwords
 
 _ALARMING_FAILURES = 10
@@ -82,11 +82,15 @@ class TickLoop:
     def _publish(self) -> None:
         """Bring `status` and the gauges up to date. If that fails, the next tick will say why."""
         metrics = self._state.metrics
-        with suppress(HoldkeeperError):
+        try:
             self._contact.touch()
             metrics.pending, oldest_seconds = backlog(self._state.database)
             metrics.counted_at = time.monotonic()
             metrics.oldest_pending_seconds = oldest_seconds or 0
+        except HoldsHidden:
+            metrics.pending = math.nan
+        except HoldkeeperError:
+            pass
 
     def _has_spared_leases(self) -> bool:
         state = self._state

@@ -6,7 +6,7 @@ from typing import Any
 from holdkeeper.audit.chain import Lags, lags
 from holdkeeper.db.connection import Database
 from holdkeeper.policy.cover import covers
-from holdkeeper.sweep import backlog
+from holdkeeper.sweep import HoldsHidden, backlog
 from holdkeeper.values import format_duration, without_passwords
 
 _GONE_SECONDS = 10  # a daemon reports every second
@@ -31,7 +31,6 @@ class Status:
 
 
 def status(database: Database) -> Status:
-    has_ledger = database.kind() == "ledger"
     daemons = database.rows(
         """SELECT host, pid, started_at, seen_at, tick_seconds, last_tick_id, last_tick_at, consecutive_failures,
                   last_error, extract(epoch FROM at - coalesce(last_tick_at, started_at))::float8 AS seconds_since_tick
@@ -39,12 +38,20 @@ def status(database: Database) -> Status:
            WHERE seen_at > at - make_interval(secs => %s) ORDER BY started_at""",
         [_GONE_SECONDS],
     )
-    found = Status(True, *backlog(database), daemons, covers(database) if has_ledger else [], lags(database))
+    found = Status(True, 0, None, daemons, [], lags(database))
+    can_read_ledger = database.kind() == "ledger"
+    try:
+        found.pending, found.oldest_pending_seconds = backlog(database)
+    except HoldsHidden as error:
+        found.problems.append(f"The number of pending holds is unknown. {error}")
+        can_read_ledger = False
+    if can_read_ledger:
+        found.policies = covers(database)
     _judge_daemons(found, database)
     _judge_expiry(found, database)
     _judge_policies(found)
     _judge_audit(found)
-    if has_ledger:
+    if can_read_ledger:
         _judge_old_holds(found, database)
     found.healthy = not found.problems
     return found

@@ -4,16 +4,21 @@
 DO $$
 DECLARE
     -- These run with the owner's rights.
-    for_both CONSTANT text[] := '{seal, backlog, balance, apply_verdicts}';
+    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, apply_verdicts}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, set_budget, reserve, heartbeat, progress, resize, settle, release}';
-    for_daemons CONSTANT text[] := '{choose_lapsed, expire_hold, wait_for_budgets, note_expiry_failure, finish_tick,
+    for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
+        wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
         touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
     triggers CONSTANT text[] := '{complete_inserted_hold, count_inserted_holds}';
+    -- These run with the caller's rights, and with the same settings as their copies above.
+    sweep_steps CONSTANT text[] := '{choose_lapsed, expire_hold, outdated_failures, count_lapsed}';
+    -- These run with the caller's. A tick calls them.
+    for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, is_renewable, budgets_of}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
         '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach,
-        allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields}';
+        allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog, count_lapsed}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;
@@ -24,15 +29,18 @@ DECLARE
     granted regrole;
 BEGIN
     FOR routine IN
-        SELECT oid::regprocedure AS signature FROM pg_proc
+        SELECT oid::regprocedure AS signature,
+               CASE WHEN proname = ANY (sweep_steps) THEN 'INVOKER' ELSE 'DEFINER' END AS security
+        FROM pg_proc
         WHERE pronamespace = 'holdkeeper'::regnamespace AND NOT prosecdef
-          AND proname = ANY (for_both || for_apps || for_daemons || triggers)
+          AND proname = ANY (for_both || for_apps || for_daemons || triggers || sweep_steps)
     LOOP
         -- Plans are cached for a connection's life, so one made while a table was small must suit it when it is large.
         EXECUTE format(
-            'ALTER FUNCTION %s SECURITY DEFINER SET search_path = pg_catalog, pg_temp'
+            'ALTER FUNCTION %s SECURITY %s SET search_path = pg_catalog, pg_temp'
             ' SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off'
-            ' SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off', routine.signature);
+            ' SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off',
+            routine.signature, routine.security);
     END LOOP;
     -- PL/pgSQL keeps the types that it found on a connection's first call, also for later ones with the owner's rights.
     FOR routine IN
@@ -82,7 +90,8 @@ BEGIN
             SELECT oid::regprocedure AS signature FROM pg_proc
             WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (
                 for_reading || for_both || CASE WHEN granted = ANY (apps) THEN for_apps END
-                || CASE WHEN granted = ANY (daemons) THEN for_daemons || '{sweep, try_expiry}' END)
+                || CASE WHEN granted = ANY (daemons) THEN for_daemons || sweep_steps || for_ticks END
+                || CASE WHEN granted = ANY (daemons) AND NOT has_ledger THEN '{post_expiry}'::text[] END)
         LOOP
             EXECUTE format('GRANT EXECUTE ON ROUTINE %s TO %s', routine.signature, granted);
         END LOOP;

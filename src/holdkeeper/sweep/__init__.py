@@ -2,19 +2,37 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+import psycopg
 from ulid import ULID
 
 from holdkeeper.audit.chain import seal
 from holdkeeper.audit.record import Head
 from holdkeeper.db.connection import Database
 from holdkeeper.db.session import Connection
+from holdkeeper.errors import HoldkeeperError
 from holdkeeper.model import TickReport
 
 _log = logging.getLogger("holdkeeper")
+
+
+class HoldsHidden(HoldkeeperError):
+    """Row-level security keeps the sweeper from seeing every hold."""
+
+
+@contextmanager
+def _raising_holds_hidden() -> Iterator[None]:
+    try:
+        yield
+    except HoldkeeperError as error:
+        if isinstance(cause := error.__cause__, psycopg.Error) and cause.sqlstate == "HK002":
+            raise HoldsHidden(cause.diag.message_primary) from cause
+        raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +42,7 @@ class Tick:
     was_full: bool  # it chose as many holds as a tick may, so more are likely to be waiting
 
 
+@_raising_holds_hidden()
 def run_tick(database: Database, renewable_before: datetime | Literal["infinity", "-infinity"] = "infinity") -> Tick:
     """Expire lapsed holds. Those that a worker can renew must have lapsed before `renewable_before`."""
     started = time.monotonic()
@@ -49,6 +68,7 @@ def run_tick(database: Database, renewable_before: datetime | Literal["infinity"
     return Tick(report, sealed, bool(was_full))
 
 
+@_raising_holds_hidden()
 def backlog(database: Database) -> tuple[int, float | None]:
     """How many lapsed holds are still to expire, and for how many seconds the oldest has been lapsed."""
     [row] = database.rows("SELECT * FROM holdkeeper.backlog()")

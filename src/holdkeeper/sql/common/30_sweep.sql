@@ -1,4 +1,5 @@
--- The steps of a tick that need the owner's rights: choosing lapsed holds, expiring one, and recording how it went.
+-- The steps of a tick: choosing lapsed holds, expiring one, and recording how it went.
+-- 32_row_security.sql copies those that read holds as NAME_as_owner, and decides which of the two a tick calls.
 
 -- `renewable_before` spares the leases that a living worker may have had no chance to renew.
 CREATE OR REPLACE FUNCTION holdkeeper.is_due(hold anyelement, renewable_before timestamptz, prefixes text[])
@@ -92,31 +93,53 @@ LANGUAGE sql AS $$
         error = excluded.error
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.finish_tick(tick_id text, expired uuid[]) RETURNS void
+-- Holds that failed to expire, and have since been closed, renewed or deleted.
+CREATE OR REPLACE FUNCTION holdkeeper.outdated_failures() RETURNS uuid[]
 LANGUAGE plpgsql AS $$
 DECLARE
     at CONSTANT timestamptz := holdkeeper.clock();
 BEGIN
+    RETURN ARRAY(
+        SELECT hold_id FROM holdkeeper.expiry_failure
+        WHERE (SELECT state = 'held' AND expires_at < at FROM @holds@ WHERE id = hold_id) IS NOT TRUE);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.forget_failures(outdated uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM holdkeeper.expiry_failure WHERE hold_id = ANY (ARRAY(
+        SELECT hold_id FROM holdkeeper.expiry_failure WHERE hold_id = ANY (outdated) FOR UPDATE SKIP LOCKED));
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.finish_tick(tick_id text, expired uuid[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
     IF expired <> '{}' THEN
         INSERT INTO holdkeeper.audit_pending (at, kind, tick_id, expired_hold_ids)
-        VALUES (at, 'cleanup_run_completed', tick_id, expired);
+        VALUES (holdkeeper.clock(), 'cleanup_run_completed', tick_id, expired);
     END IF;
-    DELETE FROM holdkeeper.expiry_failure WHERE hold_id = ANY (ARRAY(
-        SELECT hold_id FROM holdkeeper.expiry_failure
-        WHERE (SELECT state = 'held' AND expires_at < at FROM @holds@ WHERE id = hold_id) IS NOT TRUE
-        FOR UPDATE SKIP LOCKED));
 END $$;
 
 -- Lapsed holds that are still to expire. The order only picks the index, as in choose_lapsed.
-CREATE OR REPLACE FUNCTION holdkeeper.backlog(OUT pending bigint, OUT oldest_pending_seconds double precision)
+CREATE OR REPLACE FUNCTION holdkeeper.count_lapsed(OUT pending bigint, OUT oldest_seconds double precision)
 LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     prefixes CONSTANT text[] := ARRAY(SELECT prefix FROM holdkeeper.policy);
     at CONSTANT timestamptz := holdkeeper.clock();
 BEGIN
     SELECT count(*), extract(epoch FROM at) - extract(epoch FROM min(expires_at) FILTER (WHERE isfinite(expires_at)))
-    INTO pending, oldest_pending_seconds
+    INTO pending, oldest_seconds
     FROM (SELECT expires_at FROM @holds@ hold
           WHERE state = 'held' AND expires_at < at AND NOT holdkeeper.is_covered(hold, prefixes)
           ORDER BY expires_at) lapsed;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.backlog(OUT pending bigint, OUT oldest_pending_seconds double precision)
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF holdkeeper.needs_callers_rights() THEN
+        SELECT * INTO pending, oldest_pending_seconds FROM holdkeeper.count_lapsed();
+    ELSE
+        SELECT * INTO pending, oldest_pending_seconds FROM holdkeeper.count_lapsed_as_owner();
+    END IF;
 END $$;

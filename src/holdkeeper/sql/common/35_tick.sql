@@ -8,9 +8,10 @@
 -- It first waits up to `budget_wait_ms` for the hold's budgets. `other_wait_ms` is for a lock that a host's trigger wants.
 CREATE OR REPLACE FUNCTION holdkeeper.try_expiry(
     hold_id uuid, tick_id text, renewable_before timestamptz, budget_wait_ms integer, other_wait_ms integer,
-    OUT outcome text, OUT detail text
+    as_caller boolean, OUT outcome text, OUT detail text
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    is_expired boolean;
     ignored text;
 BEGIN
     -- A deferred trigger would otherwise fail at the commit, where nothing can catch it.
@@ -19,7 +20,9 @@ BEGIN
     IF budget_wait_ms > 0 THEN
         PERFORM holdkeeper.wait_for_budgets(hold_id, budget_wait_ms);
     END IF;
-    outcome := CASE WHEN holdkeeper.expire_hold(hold_id, tick_id, renewable_before) THEN 'expired' ELSE 'skipped' END;
+    is_expired := CASE WHEN as_caller THEN holdkeeper.expire_hold(hold_id, tick_id, renewable_before)
+                       ELSE holdkeeper.expire_hold_as_owner(hold_id, tick_id, renewable_before) END;
+    outcome := CASE WHEN is_expired THEN 'expired' ELSE 'skipped' END;
 EXCEPTION
     WHEN SQLSTATE 'HK001' THEN
         outcome := 'budget_locked';
@@ -44,6 +47,7 @@ DECLARE
     most_attempts CONSTANT integer := 500;
     cutoff CONSTANT timestamptz := holdkeeper.clock();
     stop_at timestamptz;
+    as_caller boolean;
     wait_left_ms double precision := 900;  -- for budgets, in the whole tick
     other_wait_ms integer := 256;          -- halved each time that it runs out
     locked_budgets text[] := '{}';
@@ -61,11 +65,13 @@ BEGIN
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- and AND CHAIN keeps it so
     SET LOCAL search_path = pg_catalog, pg_temp;  -- after each commit, since a procedure can have no SET clause
     stop_at := clock_timestamp() + most_seconds * interval '1 s';
+    as_caller := holdkeeper.needs_callers_rights();
 
     <<rounds>> LOOP
         wanted := most_attempts - attempts;
         ignored := set_config('synchronous_commit', 'off', true);
-        chosen := holdkeeper.choose_lapsed(wanted, cutoff, renewable_before, locked_budgets);
+        chosen := CASE WHEN as_caller THEN holdkeeper.choose_lapsed(wanted, cutoff, renewable_before, locked_budgets)
+                       ELSE holdkeeper.choose_lapsed_as_owner(wanted, cutoff, renewable_before, locked_budgets) END;
         was_full := coalesce(was_full, cardinality(chosen) = most_attempts);
 
         FOREACH hold_id IN ARRAY chosen LOOP
@@ -73,12 +79,12 @@ BEGIN
             SET LOCAL search_path = pg_catalog, pg_temp;
             ignored := set_config('synchronous_commit', 'off', true);
             EXIT rounds WHEN clock_timestamp() > stop_at;
-            tried := holdkeeper.try_expiry(hold_id, tick_id, renewable_before, 0, other_wait_ms);
+            tried := holdkeeper.try_expiry(hold_id, tick_id, renewable_before, 0, other_wait_ms, as_caller);
             IF tried.outcome = 'budget_locked' AND tried.detail <> ALL (locked_budgets) AND wait_left_ms >= 1 THEN
                 -- A share of what is left, so that budgets locked for long leave some for busy ones.
                 wait_began := clock_timestamp();
                 tried := holdkeeper.try_expiry(
-                    hold_id, tick_id, renewable_before, ceil(wait_left_ms / 4)::integer, other_wait_ms);
+                    hold_id, tick_id, renewable_before, ceil(wait_left_ms / 4)::integer, other_wait_ms, as_caller);
                 wait_left_ms := wait_left_ms - 1000 * extract(epoch FROM clock_timestamp() - wait_began);
             END IF;
 
@@ -104,6 +110,8 @@ BEGIN
     expired := ARRAY(SELECT id FROM unnest(expired) id ORDER BY id);
     ignored := set_config('synchronous_commit', 'off', true);
     PERFORM holdkeeper.finish_tick(tick_id, expired);
+    PERFORM holdkeeper.forget_failures(
+        CASE WHEN as_caller THEN holdkeeper.outdated_failures() ELSE holdkeeper.outdated_failures_as_owner() END);
     COMMIT AND CHAIN;
     SET LOCAL search_path = pg_catalog, pg_temp;
     SELECT * INTO seal_upto, seal_more, head_seq, head_chain FROM holdkeeper.seal();
