@@ -22,9 +22,19 @@ def judged(figure, is_met):
 
 
 def report_speed(options):
-    heading("Work", "Disk", "Ratio", "Target", "A second", "p50 / p99 ms", "Baseline a second", "Its p50 / p99 ms")
+    heading(
+        "Work",
+        "Disk",
+        "Ratio",
+        "Target",
+        "A second",
+        "p50 / p99 ms",
+        "Connections",
+        "Baseline a second",
+        "Its p50 / p99 ms",
+    )
     rows = []
-    for row in speed.measure(options.rounds, options.seconds):
+    for row in speed.measure(options.rounds, options.seconds, options.only):
         rows.append(row)
         figures = [
             figure
@@ -32,7 +42,15 @@ def report_speed(options):
             for figure in (f"{timing.per_second:,.0f}", f"{timing.p50_ms:.2f} / {timing.p99_ms:.2f}")
         ]
         ratio = judged(f"{row.ratio:.2f}x", row.ratio >= (row.target or 0))
-        line(row.work, row.disk, ratio, f"{row.target:.2g}x" if row.target else "", *figures)
+        line(
+            row.work,
+            row.disk,
+            ratio,
+            f"{row.target:.2g}x" if row.target else "",
+            *figures[:2],
+            row.connections,
+            *figures[2:],
+        )
     if options.chart:
         options.chart.write_text(chart(rows))
 
@@ -67,6 +85,7 @@ parser = argparse.ArgumentParser("make bench ARGS=")
 parser.add_argument("part", nargs="?", choices=PARTS, default="speed")
 parser.add_argument("--rounds", type=int, default=5, help="turns of each side; the median counts")
 parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
+parser.add_argument("--only", default="", metavar="PATTERN", help="measure the rows whose 'DISK: WORK' has this")
 parser.add_argument("--size", type=int, default=50_000, help="the smaller backlog to drain; all sizes follow from it")
 parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
 options = parser.parse_args()

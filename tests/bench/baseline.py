@@ -1,11 +1,10 @@
-"""What a team would write for itself in Python and psycopg: a transaction and a plain audit insert for each change.
+"""What a careful team would write for itself in Python and psycopg.
 
-It has the driver's defaults, prepared statements included, and keeps no hash chain.
+Each call is one transaction of prepared statements: a conditional UPDATE of each budget, the hold's row, and an audit
+insert that is built in SQL. It keeps no hash chain.
 """
 
 import uuid
-
-from psycopg.types.json import Jsonb
 
 TABLES = """
 CREATE TABLE plain_budget (tenant text PRIMARY KEY, cap numeric, spent numeric DEFAULT 0, held numeric DEFAULT 0);
@@ -20,7 +19,8 @@ CREATE TABLE plain_audit (id bigserial PRIMARY KEY, at timestamptz DEFAULT now()
 COPY_HOLDS = """INSERT INTO plain_hold (tenant, reference, amount, expires_at)
                 SELECT tenant_id, idempotency_key, estimated_usd, expires_at FROM cost_ledger_hold"""
 
-AUDIT = "INSERT INTO plain_audit (kind, extra) VALUES (%s, %s)"
+AUDIT = """INSERT INTO plain_audit (kind, extra)
+           VALUES (%s, jsonb_build_object('tenant', %s::text, 'hold_id', %s::uuid, 'amount', %s::numeric))"""
 
 
 def tick(connection):
@@ -32,7 +32,7 @@ def tick(connection):
             tenant, amount = connection.execute(
                 f"SELECT tenant, amount FROM plain_hold WHERE id = %s AND {lapsed} FOR UPDATE SKIP LOCKED", [hold_id]
             ).fetchone()
-            connection.execute(AUDIT, ["expired", _extra(tenant, hold_id, amount)])
+            connection.execute(AUDIT, ["expired", tenant, hold_id, amount])
             connection.execute(
                 "UPDATE plain_hold SET state = 'expired', closed_at = now(), reason = 'tick_expired' WHERE id = %s",
                 [hold_id],
@@ -44,50 +44,46 @@ def tick(connection):
 # A transaction is a generator of statements, so that the sync and async callers send the same ones.
 
 
-def reserve(tenant, amount):
-    [available] = yield "SELECT cap - spent - held FROM plain_budget WHERE tenant = %s FOR UPDATE", [tenant]
-    assert amount <= available
-    [hold_id] = yield (
-        "INSERT INTO plain_hold (tenant, reference, amount, expires_at)"
-        " VALUES (%s, %s, %s, now() + interval '60 s') RETURNING id",
-        [tenant, uuid.uuid4().hex, amount],
+def reserve(budgets, amount):
+    """`budgets` are the tenant, and then its organisation if it has one."""
+    for name in budgets:
+        fits = "UPDATE plain_budget SET held = held + %s WHERE tenant = %s AND cap - spent - held >= %s"
+        assert (yield fits, [amount, name, amount]).rowcount
+    hold_id = uuid.uuid4()
+    yield (
+        "INSERT INTO plain_hold (id, tenant, reference, amount, expires_at)"
+        " VALUES (%s, %s, %s, %s, now() + interval '60 s')",
+        [hold_id, budgets[0], hold_id.hex, amount],
     )
-    yield "UPDATE plain_budget SET held = held + %s WHERE tenant = %s", [amount, tenant]
-    yield AUDIT, ["reserved", _extra(tenant, hold_id, amount)]
+    yield AUDIT, ["reserved", budgets[0], hold_id, amount]
     return hold_id
 
 
-def settle(hold_id, actual):
-    tenant, amount = yield (
-        "UPDATE plain_hold SET state = 'reconciled', actual = %s, closed_at = now()"
-        " WHERE id = %s AND state = 'held' RETURNING tenant, amount",
-        [actual, hold_id],
+def settle(budgets, hold_id, amount, actual):
+    closes = (
+        "UPDATE plain_hold SET state = 'reconciled', actual = %s, closed_at = now() WHERE id = %s AND state = 'held'"
     )
-    yield "UPDATE plain_budget SET held = held - %s, spent = spent + %s WHERE tenant = %s", [amount, actual, tenant]
-    yield AUDIT, ["settled", _extra(tenant, hold_id, actual)]
+    assert (yield closes, [actual, hold_id]).rowcount
+    for name in budgets:
+        yield "UPDATE plain_budget SET held = held - %s, spent = spent + %s WHERE tenant = %s", [amount, actual, name]
+    yield AUDIT, ["settled", budgets[0], hold_id, actual]
 
 
 def transact(connection, statements):
-    row = None
+    cursor = None
     with connection.transaction():
         while True:
             try:
-                cursor = connection.execute(*statements.send(row))
+                cursor = connection.execute(*statements.send(cursor), prepare=True)
             except StopIteration as end:
                 return end.value
-            row = cursor.fetchone() if cursor.rownumber is not None else None
 
 
 async def transact_async(connection, statements):
-    row = None
+    cursor = None
     async with connection.transaction():
         while True:
             try:
-                cursor = await connection.execute(*statements.send(row))
+                cursor = await connection.execute(*statements.send(cursor), prepare=True)
             except StopIteration as end:
                 return end.value
-            row = await cursor.fetchone() if cursor.rownumber is not None else None
-
-
-def _extra(tenant, hold_id, amount):
-    return Jsonb({"tenant": tenant, "hold_id": str(hold_id), "amount": str(amount)})

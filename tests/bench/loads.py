@@ -43,20 +43,20 @@ def product_pair(ledger):
     return lambda tenant: ledger.settle(ledger.reserve(tenant, ESTIMATE, ttl=60).id, COST)
 
 
+def call_until(pair, tenants, seed, end):
+    """Reserve and settle, again and again. A latency is that of the two calls together."""
+    choose, latencies = random.Random(seed).choice, []
+    while (now := time.perf_counter()) < end:
+        pair(choose(tenants))
+        latencies.append(time.perf_counter() - now)
+    return latencies
+
+
 def on_threads(pair, callers, tenants, seconds):
-    """Callers that each reserve and settle, again and again. A latency is that of the two calls together."""
     started = time.perf_counter()
-
-    def caller(seed):
-        choose, latencies = random.Random(seed).choice, []
-        while (now := time.perf_counter()) < started + seconds:
-            pair(choose(tenants))
-            latencies.append(time.perf_counter() - now)
-        return latencies
-
     with ThreadPoolExecutor(callers) as threads:
-        latencies = [latency for some in threads.map(caller, range(callers)) for latency in some]
-    return Timing.of(latencies, time.perf_counter() - started)
+        each = list(threads.map(lambda seed: call_until(pair, tenants, seed, started + seconds), range(callers)))
+    return Timing.of([latency for some in each for latency in some], time.perf_counter() - started)
 
 
 async def on_tasks(pair, callers, tenants, seconds):

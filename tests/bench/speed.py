@@ -1,7 +1,10 @@
 """The product against its baseline."""
 
 import asyncio
+import re
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
@@ -21,19 +24,28 @@ from bench.loads import (
     tenant_names,
     ticks,
 )
+from bench.processes import ORGANISATION, plain_pair, processes
 from holdkeeper import AsyncLedger, Ledger
 from holdkeeper.local import LocalPostgres
 
 DISKS = {"this disk": {}, "1 ms flush": {"commit_delay": "1000", "commit_siblings": "0"}}
 TICKS = "Ticks of 500 over 50 tenants"
-LONE = "One caller, median latency"
-# The least ratio that is wanted on each disk. A lone caller may take 1.3 times as long as the baseline.
+PROCESSES = "16 processes, one tenant"
+KEYS = "16 processes, 200 keys of one organisation"
+LONE = "One caller"
+TASKS = "64 async callers, one tenant"
+MANY_TENANTS = "64 async callers, 1,000 tenants"
+# The least ratio that is wanted on each disk.
 TARGETS = {
-    TICKS: (1.8, 10),
-    "64 async callers, one tenant": (7, 15),
-    "64 async callers, 1,000 tenants": (4, 5),
-    LONE: (1 / 1.3, 1 / 1.3),
+    PROCESSES: (1.4, 4),
+    KEYS: (1.2, 3),
+    LONE: (0.75, 0.9),
+    TASKS: (8, 18),
+    MANY_TENANTS: (4, 4.5),
+    TICKS: (2.2, 11),
 }
+_KEY_NAMES = [f"key-{number}" for number in range(200)]
+_CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE application_name = %s"
 
 
 @dataclass
@@ -42,12 +54,11 @@ class Row:
     disk: str
     product: Timing
     baseline: Timing
+    connections: int
 
     @property
     def ratio(self):
         """Above 1, the product is faster."""
-        if self.work.endswith("latency"):
-            return self.baseline.p50_ms / self.product.p50_ms
         return self.product.per_second / self.baseline.per_second
 
     @property
@@ -55,22 +66,45 @@ class Row:
         return dict(zip(DISKS, TARGETS.get(self.work, (None, None)), strict=True))[self.disk]
 
 
-def measure(rounds, seconds):
+def measure(rounds, seconds, only=""):
+    """`only` is a pattern for the disk and the work of the rows to measure."""
     for disk, settings in DISKS.items():
         with LocalPostgres(settings=settings) as server:
-            url = migrated(server.url)
-            sql(url, baseline.TABLES)
-            with Ledger(url) as ledger:
-                for tenant in tenant_names(1000):
-                    ledger.set_budget(tenant, cap=CAP)
-            sql(url, "INSERT INTO plain_budget SELECT unnest(%s::text[]), %s", tenant_names(1000), CAP)
-            yield Row(TICKS, disk, *_ticks(url, rounds))
+            url = _with_budgets(migrated(server.url))
+            if re.search(only, f"{disk}: {TICKS}"):
+                yield Row(TICKS, disk, *_ticks(url, rounds), connections=1)
             # The real daemon seals beside the ledger, on the same processors.
-            with Daemon(url) as daemon:
+            with Daemon(url) as daemon, Ledger(url) as sealer:
                 daemon.wait_for("expiry_tick_complete")
-                for work, timings in _calls(url, rounds, seconds):
-                    yield Row(work, disk, *timings)
+                for number, (work, (sides, *arguments)) in enumerate(_WORKS.items()):
+                    if re.search(only, f"{disk}: {work}"):
+                        name = f"row-{number}"  # by which the product's connections are counted
+                        with sides(url, f"{url}?application_name={name}", seconds, *arguments) as (product, plain):
+                            yield Row(work, disk, *_compare(url, name, sealer, rounds, product, plain))
             holdkeeper(url, "check")
+
+
+def _with_budgets(url):
+    sql(url, baseline.TABLES)
+    with Ledger(url) as ledger:
+        for tenant in [ORGANISATION, *tenant_names(1000)]:
+            ledger.set_budget(tenant, cap=CAP)
+        for key in _KEY_NAMES:
+            ledger.set_budget(key, cap=CAP, also=[ORGANISATION])
+    sql(url, "INSERT INTO plain_budget SELECT tenant, cap FROM holdkeeper.budgets")
+    return url
+
+
+def _compare(url, name, sealer, rounds, product, plain):
+    counts = []
+
+    def product_turn():
+        timing = product()
+        counts.extend(sql(url, _CONNECTIONS, name)[0])
+        sealer.run_tick()  # seals the rest, so that none of the product's work slows the baseline
+        return timing
+
+    return *in_turns(rounds, product_turn, plain), max(counts)
 
 
 def _ticks(url, rounds, ticks_in_round=4):
@@ -87,44 +121,63 @@ def _ticks(url, rounds, ticks_in_round=4):
         )
 
 
-def _calls(url, rounds, seconds):
-    eight = {"min_size": 8, "max_size": 8, "kwargs": {"autocommit": True}}
-    with Ledger(url) as ledger, ConnectionPool(url, **eight) as pool, asyncio.Runner() as loop:
-        async_ledger, async_pool = AsyncLedger(url), AsyncConnectionPool(url, open=False, **eight)
-        loop.run(async_pool.open(wait=True))
+# Each of these gives a turn of the product and one of the baseline.
 
-        def plain_pair(tenant):
+_EIGHT = {"min_size": 8, "max_size": 8, "kwargs": {"autocommit": True}}
+
+
+@contextmanager
+def _in_processes(url, product_url, seconds, side, tenants):
+    with processes(product_url if side == "sql" else url, product_url, 16) as turn:
+        yield lambda: turn(side, tenants, seconds), lambda: turn("baseline", tenants, seconds)
+
+
+@contextmanager
+def _alone(url, product_url, seconds, tenants):
+    with Ledger(product_url) as ledger, psycopg.connect(url, autocommit=True) as connection:
+        yield [
+            partial(on_threads, pair, 1, tenants, seconds) for pair in (product_pair(ledger), plain_pair(connection))
+        ]
+
+
+@contextmanager
+def _in_threads(url, product_url, seconds, tenants):
+    with Ledger(product_url) as ledger, ConnectionPool(url, **_EIGHT) as pool:
+
+        def plain(tenant):
             with pool.connection() as connection:
-                hold_id = baseline.transact(connection, baseline.reserve(tenant, ESTIMATE))
-            with pool.connection() as connection:
-                baseline.transact(connection, baseline.settle(hold_id, COST))
+                plain_pair(connection)(tenant)
 
-        async def plain_async_pair(tenant):
-            async with async_pool.connection() as connection:
-                hold_id = await baseline.transact_async(connection, baseline.reserve(tenant, ESTIMATE))
-            async with async_pool.connection() as connection:
-                await baseline.transact_async(connection, baseline.settle(hold_id, COST))
+        yield [partial(on_threads, pair, 64, tenants, seconds) for pair in (product_pair(ledger), plain)]
 
-        async def async_pair(tenant):
-            await async_ledger.settle((await async_ledger.reserve(tenant, ESTIMATE, ttl=60)).id, COST)
 
-        def tasks(*arguments):
-            return loop.run(on_tasks(*arguments))
+@contextmanager
+def _in_tasks(url, product_url, seconds, callers, tenants):
+    ledger, pool = AsyncLedger(product_url), AsyncConnectionPool(url, open=False, **_EIGHT)
 
-        def compare(load, product, plain, callers, tenants):
-            def product_turn():
-                timing = load(product, callers, tenant_names(tenants), seconds)
-                ledger.run_tick()  # seals the rest, so that none of the product's work slows the baseline
-                return timing
+    async def product(tenant):
+        await ledger.settle((await ledger.reserve(tenant, ESTIMATE, ttl=60)).id, COST)
 
-            return in_turns(rounds, product_turn, lambda: load(plain, callers, tenant_names(tenants), seconds))
+    async def plain(tenant):
+        async with pool.connection() as connection:
+            hold_id = await baseline.transact_async(connection, baseline.reserve([tenant], ESTIMATE))
+        async with pool.connection() as connection:
+            await baseline.transact_async(connection, baseline.settle([tenant], hold_id, ESTIMATE, COST))
 
-        asynchronous, threaded = (tasks, async_pair, plain_async_pair), (on_threads, product_pair(ledger), plain_pair)
-        yield "64 async callers, one tenant", compare(*asynchronous, 64, 1)
-        yield "64 async callers, 1,000 tenants", compare(*asynchronous, 64, 1000)
-        yield LONE, compare(*threaded, 1, 1)
-        yield "One async caller, median latency", compare(*asynchronous, 1, 1)
-        yield "64 threads, one tenant", compare(*threaded, 64, 1)
-        yield "64 threads, 1,000 tenants", compare(*threaded, 64, 1000)
-        loop.run(async_ledger.close())
-        loop.run(async_pool.close())
+    with asyncio.Runner() as loop:
+        loop.run(pool.open(wait=True))
+        yield [lambda pair=pair: loop.run(on_tasks(pair, callers, tenants, seconds)) for pair in (product, plain)]
+        loop.run(ledger.close())
+        loop.run(pool.close())
+
+
+_WORKS = {
+    PROCESSES: (_in_processes, "product", tenant_names(1)),
+    KEYS: (_in_processes, "product", _KEY_NAMES),
+    "16 processes by SQL's CALL, one tenant": (_in_processes, "sql", tenant_names(1)),
+    LONE: (_alone, tenant_names(1)),
+    TASKS: (_in_tasks, 64, tenant_names(1)),
+    MANY_TENANTS: (_in_tasks, 64, tenant_names(1000)),
+    "64 threads, one tenant": (_in_threads, tenant_names(1)),
+    "One async caller": (_in_tasks, 1, tenant_names(1)),
+}

@@ -9,7 +9,7 @@ from support import Daemon, PgBouncer, holdkeeper, sql, wait_until
 from support.clients import finished, locked, program, start, totals, waiters
 
 from holdkeeper import AsyncLedger, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable, UnknownTenant
-from holdkeeper.client import batcher
+from holdkeeper.client.locked_budgets import MOST_WAITED_FOR
 
 
 def commits(url):
@@ -17,17 +17,19 @@ def commits(url):
 
 
 def in_flight(ledger):
-    return len(ledger._engine().batcher._open.members)
+    return len(list(ledger._engine().batcher._open))
 
 
 def together(ledger, proxy, calls):
-    """Queue these behind a call that is held up, so that they make one batch. Return their futures."""
-    ledger.adjust("acme", 0)
+    """Queue these behind calls that are held up, so that they make one batch. Return their futures."""
+    with ledger._database.connection(60), ledger._database.connection(60):
+        pass  # so that two are open
     proxy.silence()
-    start(ledger.adjust, "acme", 0)
-    wait_until(lambda: ledger._database._busy.members)
+    for count in (1, 2):  # the first is sent by its own thread, and the second by the lane's
+        start(ledger.adjust, "acme", 0)
+        wait_until(lambda count=count: len(ledger._database.pool.lent) == count)
     futures = [start(call) for call in calls]
-    wait_until(lambda: len(ledger._engine().batcher._main.tickets) == len(calls))
+    wait_until(lambda: len(ledger._engine().batcher._calls.tickets) == len(calls))
     proxy.heal()
     return futures
 
@@ -72,7 +74,7 @@ def keys_of_acme(ledger, count):
     return keys
 
 
-@pytest.mark.parametrize("count", [1, 2 * batcher._WAITING_LANES + 1])
+@pytest.mark.parametrize("count", [1, 2 * MOST_WAITED_FOR + 1])
 def test_locked_budgets_delay_only_their_own_callers(connect, url, count):
     ledger = connect(timeout=120)
     free, *stuck = keys_of_acme(ledger, 1 + count)
@@ -80,7 +82,7 @@ def test_locked_budgets_delay_only_their_own_callers(connect, url, count):
         blocked = [start(ledger.reserve, key, 1, ttl=60) for key in stuck]
         blocked.append(start(ledger.reserve, free, 1, ttl=60, also=[stuck[0]]))
         changing = [start(ledger.set_budget, key, cap=50) for key in stuck]
-        wait_until(lambda: waiters(url) and in_flight(ledger) == len(blocked))
+        wait_until(lambda: waiters(url) and in_flight(ledger) == len(blocked + changing))
         for tenant in [free, "acme"] * 3:
             ledger.settle(ledger.reserve(tenant, 1, ttl=60).id, 1)
         assert ledger.balance(stuck[0]).held == 0
@@ -112,7 +114,7 @@ def kept_busy(url, tenant):
             worker.result()
 
 
-@pytest.mark.parametrize("stuck_count", [0, batcher._WAITING_LANES + 2])
+@pytest.mark.parametrize("stuck_count", [0, MOST_WAITED_FOR + 2])
 def test_a_budget_that_is_merely_busy_is_served(url, stuck_count):
     with Ledger(url, timeout=40) as ledger:
         stuck = [f"stuck:{n}" for n in range(stuck_count)]

@@ -44,7 +44,7 @@ def test_a_reserve_cancelled_in_the_queue_is_never_sent(url, proxy):
     async def scenario(ledger):
         proxy.silence()
         ahead = await begin(ledger.adjust("acme", 1))
-        await until(lambda: ledger._database._busy.members)
+        await until(lambda: ledger._database.pool.lent)
         task = await begin(ledger.reserve("acme", 10, ttl=None))
         await cancel(task)
         proxy.heal()
@@ -59,7 +59,7 @@ def test_a_reserve_cancelled_on_the_wire_leaves_no_hold_open(url, proxy):
     async def scenario(ledger):
         proxy.silence()
         task = await begin(ledger.reserve("acme", 10, ttl=None))
-        await until(lambda: ledger._database._busy.members)
+        await until(lambda: ledger._database.pool.lent)
         await cancel(task)
         proxy.heal()
         await ends_cancelled(task)
@@ -198,8 +198,8 @@ def test_a_cancelled_attempt_that_the_network_delivers_after_its_withdrawal_is_w
             slow.silence()
             slow.refuse()
             task = await begin(take(ledger, way))
-            await until(lambda: ledger._database._busy.members)
-            [session] = ledger._database._busy.members
+            await until(lambda: ledger._database.pool.lent)
+            [session] = ledger._database.pool.lent
             await until(lambda: session.connection.info.transaction_status.name == "ACTIVE")
             await cancel(task)
             session.socket.shutdown(socket.SHUT_RDWR)  # The client sees the connection break; its bytes live on.

@@ -186,7 +186,7 @@ def test_calls_that_gave_up_on_a_locked_table_leave_no_backend_waiting(connect, 
 def test_a_reserve_is_served_after_the_clients_clock_and_the_servers_have_parted(connect):
     ledger = connect(timeout=3)
     ledger.balance("acme")
-    [session] = ledger._database._idle
+    [session] = ledger._database.pool.idle
     session._server_lead -= 3600  # as after the client's machine has slept
     assert ledger.reserve("acme", 1, ttl=60).state == "held"
 

@@ -14,8 +14,16 @@ from support.roles import Site, administer
 from holdkeeper import HoldkeeperError, Ledger
 
 # The routines that a role may run with the owner's rights.
-FOR_BOTH = {"seal", "needs_callers_rights", "count_lapsed_as_owner", "balance", "apply_verdicts"}
-FOR_APPS = FOR_BOTH | {"apply", "apply_one", "set_budget"}
+FOR_BOTH = {
+    "seal",
+    "needs_callers_rights",
+    "count_lapsed_as_owner",
+    "balance",
+    "apply_verdicts",
+    "try_verdicts",
+    "flush",
+}
+FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget"}
 FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}
 FOR_DAEMONS = FOR_BOTH | {
     "choose_lapsed_as_owner",
@@ -180,8 +188,8 @@ def test_the_daemon_makes_no_ledger_call_and_the_application_no_tick(site):
             with pytest.raises(HoldkeeperError, match="lacks a right"):
                 call()
         others = '[{"op": "reserve", "tenant": "acme", "reference": "r", "amount": 1}, {"op": "adjust", "amount": 1}]'
-        as_verdicts = "SELECT status FROM holdkeeper.apply_verdicts(%s, 'p', false, NULL, NULL)"
-        assert sql(site.daemon, as_verdicts, others) == [("invalid_input",)] * 2
+        [(answers,)] = sql(site.daemon, "CALL holdkeeper.submit('verdicts', %s, NULL, NULL, NULL)", others)
+        assert [answer["status"] for answer in answers] == ["invalid_input"] * 2
         balance = app.balance("acme")
     assert (balance.cap, balance.spent, balance.held) == (10, 0, 1)
 

@@ -97,9 +97,8 @@ def expire(ledger, hold):
 
 def apply(connection, calls):
     """Send one batch, and return its results."""
-    cursor = connection.cursor(row_factory=dict_row)
     batch = json.dumps(calls, default=str)
-    return cursor.execute("SELECT * FROM holdkeeper.apply(%s::json, 0, NULL, NULL)", [batch]).fetchall()
+    return connection.execute("SELECT holdkeeper.apply(%s::json, 0, NULL, NULL)", [batch]).fetchone()[0]
 
 
 def audit_kinds(url, tenant="acme"):

@@ -14,9 +14,9 @@ from support.sweeping import open_transaction
 from holdkeeper import Unavailable
 
 RESERVE = {"op": "reserve", "tenant": "org", "amount": "1", "reference": "by 0.1"}
-BATCH = "SELECT status FROM holdkeeper.apply(%s::json, 0, NULL)", [json.dumps([RESERVE])]
-IN_TRANSACTION = "SELECT status FROM holdkeeper.apply_one(%s::json)", [json.dumps(RESERVE)]
-SET_BUDGET = """SELECT status FROM holdkeeper.set_budget('org', '{"cap": "1"}', 'token', NULL, 250, NULL)""", []
+BATCH = "SELECT * FROM holdkeeper.apply(%s::json, 0, NULL)", [json.dumps([RESERVE])]
+IN_TRANSACTION = "SELECT * FROM holdkeeper.apply_one(%s::json)", [json.dumps(RESERVE)]
+SET_BUDGET = """SELECT * FROM holdkeeper.set_budget('org', '{"cap": "1"}', 'token', NULL, 250, NULL)""", []
 
 # Halts the upgrade at its last step, with all its locks.
 HALT = """
@@ -87,11 +87,10 @@ def test_readers_and_writers_that_never_pause_do_not_keep_it_from_its_locks(site
 def test_an_old_client_that_stays_connected_is_told_the_cure_and_changes_nothing(site, connect):
     connection = connect()
     migrated(site.owner)
-    for statement in (BATCH, IN_TRANSACTION):
+    for statement in (BATCH, IN_TRANSACTION, SET_BUDGET):
         with pytest.raises(psycopg.Error, match="upgrade holdkeeper"):
             connection.execute(*statement)
     assert sql(site.app, "SELECT FROM cost_ledger_hold WHERE idempotency_key = 'by 0.1'") == []
-    assert connection.execute(*SET_BUDGET).fetchall() == [("ok",)]
     assert sql(site.app, "SELECT oldest_client > 1 FROM holdkeeper.installation") == [(True,)]
 
 
@@ -107,6 +106,6 @@ def test_an_upgrade_that_an_open_transaction_stops_leaves_the_old_release_workin
     connection = connect()
     with open_transaction(site.app, "SELECT FROM cost_ledger_hold"), pytest.raises(Unavailable, match="nothing was"):
         migrated(site.owner)
-    statuses = [connection.execute(*statement).fetchone() for statement in (BATCH, IN_TRANSACTION, SET_BUDGET)]
-    assert statuses == [("ok",), ("replayed",), ("ok",)]
+    statuses = [connection.execute(*statement).fetchone()[0] for statement in (BATCH, IN_TRANSACTION, SET_BUDGET)]
+    assert statuses == ["ok", "replayed", "ok"]
     assert problems(migrated(site.owner)) == []

@@ -16,7 +16,7 @@ from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.repeats import arguments_of, describe_call
 from holdkeeper.client.steps import Awaiting, Blocking, Change, Request, Steps, operation, run, run_async
 from holdkeeper.client.tickets import Call
-from holdkeeper.db.results import HOLD_ID, REFUSALS, TTL_SECONDS, Result, hold_from
+from holdkeeper.db.results import REFUSALS, Result, hold_from
 from holdkeeper.errors import HoldClosed, HoldkeeperError
 from holdkeeper.model import Amount, Hold
 from holdkeeper.values import to_amount, to_optional_text
@@ -134,7 +134,7 @@ class _Block:
         # The exit uses this engine too, so that its writes go out even if the ledger is closed first.
         self._home, asked_at = self._engine(), time.monotonic()
         result = yield from self._take()
-        self._state_if_entered = BlockState(result[HOLD_ID], result[TTL_SECONDS], asked_at)
+        self._state_if_entered = BlockState(UUID(result["hold_id"]), result["ttl_seconds"], asked_at)
         self._lease = self._home.start_lease(self._state, asked_at)
         return self
 

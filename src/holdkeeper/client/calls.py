@@ -1,7 +1,6 @@
 """The calls on budgets and holds. They prepare arguments and read results; every rule is the database's."""
 
 import enum
-import json
 from collections.abc import Collection, Mapping
 from datetime import UTC
 from typing import Any
@@ -66,8 +65,6 @@ def reserve_call(
 
 class Calls:
     _actor: str | None = None  # who the audit records name; the database's default is "application"
-    _lock_wait_ms: int | None = None
-    _not_after: object = None
 
     @operation
     def set_budget(
@@ -92,18 +89,9 @@ class Calls:
         settings: dict[str, object] = {name: value for name, value in named.items() if value is not None}
         if cap is not Unchanged.VALUE:
             settings["cap"] = None if cap is None else str(to_amount(cap, "cap"))
-        [row] = yield Query(
-            "SELECT * FROM holdkeeper.set_budget(%s::text, %s::jsonb, %s::text, %s::text, %s::int, %s::float8)",
-            [
-                to_text(tenant, "tenant"),
-                json.dumps(settings),
-                new_id(),
-                self._actor,
-                self._lock_wait_ms,
-                self._not_after,
-            ],
-        )
-        return balance_from(accepted(list(row.values())))
+        # With a reference of its own, a late retry cannot undo a later change.
+        call = {"op": "set_budget", "tenant": to_text(tenant, "tenant"), "settings": settings, "reference": new_id()}
+        return balance_from((yield from self._change(Change(call))))
 
     @operation
     def grant(self, tenant: str, amount: Amount, *, reference: str | None = None) -> Steps[Balance]:
@@ -197,7 +185,7 @@ class Calls:
         try:
             return accepted((yield change))
         except HoldkeeperError as error:
-            error.reference = None if call["op"] == "resize" else call.get("reference")
+            error.reference = None if call["op"] in ("resize", "set_budget") else call.get("reference")
             error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
             raise
 
@@ -208,7 +196,8 @@ class Calls:
         self, op: str, tenant: str, amount: Amount, reference: str | None, note: str | None
     ) -> Steps[Balance]:
         call = {"op": op, "tenant": to_text(tenant, "tenant"), "amount": str(to_amount(amount, signed=True))}
-        return balance_from((yield from self._change(Change(call | _receipt(reference, note)))))
+        change = Change(call | _receipt(reference, note), has_minted_reference=reference is None)
+        return balance_from((yield from self._change(change)))
 
 
 def _receipt(reference: str | None, note: str | None) -> dict[str, str | None]:

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outbox import COSTS, Outbox
 from holdkeeper.client.steps import Change, Query, Request
-from holdkeeper.client.tickets import Ticket
+from holdkeeper.client.tickets import SETTINGS, Ticket
 from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import Result
@@ -40,7 +39,7 @@ class Engine:
         self._on_cost_done = self.outbox.keep_if_unconfirmed if keeps_costs else None
         self._withdrawals = Withdrawals(self.outbox)
         self._awaited_references: set[tuple[str, str]] = set()  # of the reserves that tasks are waiting for
-        self._query_threads = ThreadPoolExecutor(32, "holdkeeper-query")
+        self._query_threads = ThreadPoolExecutor(database.size, "holdkeeper-query")
         self._background_writes: set[Future[None]] = set()
         _engines.add(self)
 
@@ -48,11 +47,8 @@ class Engine:
         """As a method, this keeps the engine alive while its outbox has work, so that the program's exit finds it."""
         self.batcher.submit(ticket)
 
-    def _submit_renewal(self, ticket: Ticket) -> None:
-        self.batcher.submit(ticket, is_renewal=True)
-
     def start_lease(self, state: BlockState, asked_at: float) -> Lease:
-        lease = Lease(state, asked_at, self._submit_renewal, self.outbox)
+        lease = Lease(state, asked_at, self._submit, self.outbox)
         self.leases.add(lease)
         return lease
 
@@ -105,7 +101,8 @@ class Engine:
     def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
         if self.outbox:
             self.outbox.send_ahead_of(change.call)
-        ticket = Ticket(change.call, future, self._on_cost_done if change.call["op"] in COSTS else None)
+        is_kept = change.call["op"] in COSTS and not change.has_minted_reference
+        ticket = Ticket(change.call, future, self._on_cost_done if is_kept else None)
         ticket.unconfirmed = change.unconfirmed
         return ticket
 
@@ -115,7 +112,7 @@ class Engine:
             raise _still_withdrawing()
         ticket = self._ticket(change)
         try:
-            return self.batcher.submit(ticket).wait()
+            return self.batcher.submit_from_blocking_caller(ticket).wait()
         except BaseException as error:
             if error is not ticket.error and (withdrawal := self._abandon(ticket)):  # such as Ctrl-C
                 wait([withdrawal], _WITHDRAWAL_SECONDS)
@@ -150,27 +147,21 @@ class Engine:
             self._awaited_references.discard(reference)
 
     async def _query_async(self, query: Query) -> Any:
-        deadline, stop = time.monotonic() + self.database.timeout, threading.Event()
+        deadline = time.monotonic() + self.database.timeout
 
         def fetch() -> Any:
             timeout = deadline - time.monotonic()
-            return self.database.rows(
-                query.sql, query.params, needs="ledger", timeout=timeout, stop=stop, is_quick=True
-            )
+            return self.database.rows(query.sql, query.params, needs="ledger", timeout=timeout, is_quick=True)
 
         try:
             fetching = self._query_threads.submit(fetch)
         except RuntimeError:  # pools take no work once the program is exiting
             fetching = in_background("query", fetch)
-        try:
-            return await asyncio.wrap_future(fetching)
-        except asyncio.CancelledError:
-            stop.set()  # or its retries could undo a later set_budget
-            raise
+        return await asyncio.wrap_future(fetching)
 
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
-        """Its caller has gone. A cost must still be recorded, but an estimate is withdrawn."""
-        ticket.is_unwanted = ticket.call["op"] in ESTIMATES
+        """Its caller has gone. A cost must still be recorded, but an estimate or a setting is sent no more."""
+        ticket.is_unwanted = ticket.call["op"] in (*ESTIMATES, *SETTINGS)
         return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
 
 

@@ -34,6 +34,7 @@ class Lease:
         # Two calls, because progress needs the budgets' locks and a heartbeat must never wait for those.
         if self._state.standing is Standing.OPEN:
             self._renewal = Ticket(self._state.call("heartbeat"), on_done=lambda done: self._on_renewed(done, now))
+            self._renewal.is_renewal = True
             self._submit(self._renewal)
         self.report()
 

@@ -15,7 +15,7 @@ from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.repeats import describe_call
 from holdkeeper.client.steps import Awaiting, Blocking, Change, Query, Request, Steps, Task, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
-from holdkeeper.db.connection import DEADLINE, Database
+from holdkeeper.db.connection import Database
 from holdkeeper.db.migrate import migrate
 from holdkeeper.db.results import REFUSALS, Result, hold_from_view
 from holdkeeper.db.threads import in_background
@@ -34,12 +34,10 @@ _MOST_UNCONFIRMED_IDS = 10_000
 
 class _Ledger(Calls, Generic[Block]):
     _block: type[Block]
-    _lock_wait_ms = 250  # then the call is retried, so that it gives up its connection in between
-    _not_after = DEADLINE
 
     def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:
         """Connect, when first needed, to `url` or DATABASE_URL. Calls retry an outage for `timeout` seconds."""
-        self._database = Database(url, timeout=to_timeout(timeout))
+        self._database = Database(url, timeout=to_timeout(timeout), size=2)
         self._reconciler = reconciler
         self._engines: dict[int, Engine] = {}  # by process: threads do not survive a fork
         self._is_closed = False

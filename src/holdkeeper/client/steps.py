@@ -22,15 +22,17 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Change:
-    """A call for the SQL function `apply`. Its answer is one result."""
+    """A call that changes money or settings. Its answer is one result."""
 
     call: Call
     unconfirmed: int = 0  # attempts at it that went unanswered; the engine adds its own
+    # Its caller's own repeat would get another reference, so sending it on for them could charge twice.
+    has_minted_reference: bool = False
 
 
 @dataclass(slots=True)
 class Query:
-    """A statement that is safe to repeat. Its answer is a list of rows as dictionaries."""
+    """A statement that only reads. Its answer is a list of rows as dictionaries."""
 
     sql: str
     params: Params

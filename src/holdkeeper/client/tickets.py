@@ -1,18 +1,24 @@
 """A call on its way through the batcher, and how its caller learns of the answer."""
 
 import asyncio
+import copy
 import logging
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from holdkeeper.db.results import Result
+from holdkeeper.db.threads import PolledSet
+from holdkeeper.errors import Unavailable
 
 _log = logging.getLogger("holdkeeper")
 
-Call: TypeAlias = dict[str, Any]  # as the SQL function `apply` reads it
+Call: TypeAlias = dict[str, Any]  # as the SQL type `holdkeeper.call` has it
+
+SETTINGS = frozenset({"set_budget"})  # the calls that change no money
 
 
 class Ticket:
@@ -25,12 +31,15 @@ class Ticket:
         "error",
         "future",
         "is_done",
+        "is_renewal",
         "is_unwanted",
         "may_apply_until",
         "on_done",
         "result",
         "trouble",
+        "turns",
         "unconfirmed",
+        "was_busy",
     )
 
     def __init__(
@@ -44,11 +53,14 @@ class Ticket:
         self.on_done = on_done
         self.deadline = 0.0
         self.is_done = False
+        self.is_renewal = False
+        self.was_busy = False
+        self.turns = 0  # at waiting for a locked budget
         self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
         self.unconfirmed = 0  # attempts that were sent, and not answered in time
         self.may_apply_until = 0.0  # until then one of those can still be applied, so a refusal is not final
-        self.result: Result = ()
+        self.result: Result = {}
         self.error: Exception | None = None
         self._latch = threading.Lock()
         self._latch.acquire()
@@ -66,7 +78,50 @@ class Ticket:
             self._latch.release()
 
 
-def announce(tickets: list[Ticket]) -> None:
+class OpenTickets:
+    """Those that have no result yet. Each gets just one, or an error by its deadline."""
+
+    def __init__(self) -> None:
+        self._tickets = PolledSet("deadlines", 0.05, self._fail_if_late)
+
+    def __bool__(self) -> bool:
+        return bool(self._tickets.members)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(list(self._tickets.members))
+
+    def add(self, ticket: Ticket, seconds: float) -> None:
+        ticket.deadline = time.monotonic() + seconds
+        self._tickets.add(ticket)
+
+    def answer(self, results: list[tuple[Ticket, Result]]) -> None:
+        answered = []
+        for ticket, result in results:
+            if self._tickets.discard(ticket):
+                ticket.result = result
+                answered.append(ticket)
+            else:
+                ticket.unconfirmed += 1
+        _announce(answered)
+
+    def fail(self, tickets: list[Ticket], error: Exception) -> None:
+        failed = [ticket for ticket in tickets if self._tickets.discard(ticket)]
+        for ticket in failed:
+            ticket.error = copy.copy(error)  # each caller adds its own details and traceback
+            ticket.error.__cause__ = error.__cause__
+            if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted and not ticket.on_done:
+                _log.error("A call failed after its task was cancelled: %s To repeat: %s.", error, ticket.call)
+        _announce(failed)
+
+    def _fail_if_late(self, ticket: Ticket, now: float) -> None:
+        if now > ticket.deadline:
+            cause = (
+                ticket.trouble or "No answer came in time: the database is slow, or another transaction has the lock."
+            )
+            self.fail([ticket], Unavailable(f"{cause} The outcome is unknown, and repeating the call is safe."))
+
+
+def _announce(tickets: list[Ticket]) -> None:
     futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for ticket in tickets:
         if ticket.future:

@@ -13,7 +13,7 @@ from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED, query_failure
 from holdkeeper.errors import InvalidInput, SchemaError
 
-_APPLY_ONE = f"SELECT * FROM holdkeeper.apply_one(%s::json, {schema.VERSION})"
+_APPLY_ONE = f"SELECT holdkeeper.apply_one(%s::json, {schema.VERSION})::text AS answer"
 
 _checked_connections: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -33,7 +33,7 @@ def _perform(request: Request, connection: object) -> Steps[Any]:
         if not isinstance(request, Change):
             return (yield request)
         [row] = yield Query(_APPLY_ONE, [json.dumps(request.call)])
-        return list(row.values())
+        return json.loads(row["answer"])
     except (psycopg.errors.SerializationFailure, psycopg.errors.DeadlockDetected):
         raise  # as they are, for the caller's own retry loop
     except psycopg.Error as error:

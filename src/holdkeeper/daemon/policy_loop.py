@@ -25,7 +25,7 @@ class PolicyLoop:
     def __init__(self, state: State, url: str | None, prefix: str, reconciler: str) -> None:
         self._state = state
         self._prefix = prefix
-        self._database = Database(url, most_queries=1)
+        self._database = Database(url, size=1)
         self._policy = prepare(reconciler, self._database, state.settings.policy_timeout)
         self._runner = Runner()
         self._is_checked = False

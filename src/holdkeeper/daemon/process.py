@@ -41,7 +41,7 @@ class Daemon:
         send_logs_to(logs, self._log_queue)
         metrics = Metrics(lost_log_lines=lambda: self._log_queue.lost_lines)
         # Without retries, since every break in contact must be seen.
-        self._state = State(settings, Database(url, retry=False, most_queries=2), metrics)
+        self._state = State(settings, Database(url, retry=False, size=2), metrics)
         self._contact = Contact(self._state)
         self._tick_loop = TickLoop(self._state, self._contact)
         self._policies = [PolicyLoop(self._state, url, *policy) for policy in settings.policies.items()]

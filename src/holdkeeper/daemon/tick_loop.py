@@ -12,6 +12,7 @@ from holdkeeper.sweep import HoldsHidden, Tick, backlog, has_lapsed_leases, run_
 from holdkeeper.values import without_passwords
 
 _ALARMING_FAILURES = 10
+_LOCKED_RETRY_SECONDS = 5  # after a tick that had to leave holds, and could expire none
 
 
 class TickLoop:
@@ -45,7 +46,7 @@ class TickLoop:
 
     def _after_success(self, tick: Tick, seconds: float) -> float:
         state, metrics, report = self._state, self._state.metrics, tick.report
-        is_catching_up = state.settings.catch_up and tick.was_full and report.holds_succeeded > 0
+        is_catching_up = state.settings.catch_up and tick.left_some and report.holds_succeeded > 0
         state.last_tick_id, state.last_error, metrics.consecutive_failures = report.tick_id, None, 0
         # Counting a large backlog after every tick would make draining it quadratic.
         if is_catching_up and time.monotonic() < metrics.counted_at + state.settings.tick_seconds:
@@ -62,7 +63,9 @@ class TickLoop:
             tick_id=report.tick_id,
             head=str(tick.head),
         )
-        return seconds if is_catching_up else state.settings.tick_seconds
+        if is_catching_up:
+            return seconds
+        return _LOCKED_RETRY_SECONDS if state.settings.catch_up and tick.left_some else state.settings.tick_seconds
 
     def _after_failure(self, error: Exception, seconds: float) -> float:
         state, metrics = self._state, self._state.metrics

@@ -1,7 +1,8 @@
-"""A small pool in which every use of a connection has a deadline."""
+"""One database, on which every use of a connection has a deadline, and an outage is retried."""
 
 import math
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -11,24 +12,19 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import psycopg
 from psycopg.conninfo import make_conninfo
-from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 
 from holdkeeper.db import green, schema
 from holdkeeper.db.failures import connect_failure, query_failure
+from holdkeeper.db.pool import WATCH_SECONDS, Pool
 from holdkeeper.db.session import Connection, Params, Session
-from holdkeeper.db.threads import PolledSet, in_background
 from holdkeeper.db.url import choose_url, connection_options, trying_first
-from holdkeeper.errors import HoldkeeperError, Unavailable
+from holdkeeper.errors import Unavailable
 
 T = TypeVar("T")
 Needs: TypeAlias = Literal["nothing", "sweeper", "ledger"]
 
-# In a list of parameters for `rows`: when its caller gives up, in seconds on the server's clock.
-DEADLINE = object()
-
-_MOST_IDLE_CONNECTIONS = 6
-_WATCH_SECONDS = 0.05
+_FIRST_ATTEMPT_SECONDS = 5
 _RECHECK_SCHEMA_SECONDS = 5
 
 
@@ -41,26 +37,23 @@ class Database:
     """Connections to one database, opened when needed. Safe to share between threads and across a fork.
 
     `timeout` bounds a call, retries included. With `retry=False` the first failure is final.
-    `run` and `rows` share `most_queries` connections.
+    Short work shares `size` connections. Work that may wait long gets an extra one.
     """
 
-    def __init__(
-        self, url: str | None = None, *, timeout: float = 10, retry: bool = True, most_queries: int = 4
-    ) -> None:
+    def __init__(self, url: str | None = None, *, timeout: float = 10, retry: bool = True, size: int = 4) -> None:
         self.url = choose_url(url)
         self.options = connection_options(self.url)
         self.timeout = timeout
+        self.size = size
         self._retry = retry
-        self._most_queries = most_queries
         self._reset_pool()
         _databases.add(self)
 
     def _reset_pool(self) -> None:
-        self._lock = threading.Lock()
-        self._query_slots = threading.Semaphore(self._most_queries)
-        self._idle: list[Session] = []
-        self._busy = PolledSet("watchdog", _WATCH_SECONDS, Session.abort_if_late)
-        self._is_closed = False
+        self.pool = Pool(self._connect, self.size)
+        self._sender = secrets.randbits(31)
+        # Queries wait here first, so that however many there are, a batch waits for the pool behind only one.
+        self._query_slots = threading.Semaphore(self.size)
 
     def __enter__(self) -> Self:
         return self
@@ -70,8 +63,14 @@ class Database:
 
     def close(self) -> None:
         """Close the idle connections now, and those in use when they come back."""
-        self._is_closed = True
-        self._close_idle()
+        self.pool.close()
+
+    def attempt_seconds(self, unanswered: int = 0) -> float:
+        """Part of the timeout, so that a quick call whose connection goes silent can try another.
+
+        It grows with the attempts that went `unanswered`, in case the database is not silent but slow.
+        """
+        return min(max(self.timeout / 2, 1), _FIRST_ATTEMPT_SECONDS * (1 + unanswered))
 
     def rows(
         self,
@@ -80,47 +79,50 @@ class Database:
         *,
         needs: Needs = "sweeper",
         timeout: float | None = None,
-        stop: threading.Event | None = None,
         is_quick: bool = False,
     ) -> list[dict[str, Any]]:
-        """Run one statement that is safe to repeat, at READ COMMITTED. Once `stop` is set, it is sent no more.
-
-        A statement that `is_quick` gets half the time at first, so that it can leave a connection that went silent.
-        """
-
-        def fetch(session: Session) -> list[dict[str, Any]]:
-            if stop and stop.is_set():
-                raise HoldkeeperError("The call was withdrawn.")
-            if isinstance(params, list):
-                return session.fetch(
-                    query, [session.server_time(session.deadline) if p is DEADLINE else p for p in params], dict_row
-                )
-            return session.fetch(query, params, dict_row)
-
-        return self._retrying(fetch, needs, timeout, min(self.timeout / 2, 5) if is_quick else math.inf)
+        """Run one statement that is safe to repeat, at READ COMMITTED."""
+        deadline = self._deadline(timeout)
+        if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
+        try:
+            return self._retrying(lambda session: session.fetch(query, params, dict_row), needs, deadline, is_quick)
+        finally:
+            self._query_slots.release()
 
     def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
         """Call `work`, and again while the database is unavailable and there is time."""
-        return self._retrying(lambda session: work(session.connection), needs, timeout)
+        return self._retrying(lambda session: work(session.connection), needs, self._deadline(timeout), is_extra=True)
+
+    def submit(self, kind: str, calls: str, wait_for: str | None) -> list[dict[str, Any]]:
+        """Send a batch to `holdkeeper.submit`, and again while the database is unavailable and there is time."""
+
+        def send(session: Session) -> list[dict[str, Any]]:
+            return session.submit(kind, calls, wait_for, self._sender)
+
+        return self._retrying(send, "ledger", self._deadline(None), is_extra=wait_for is not None)
+
+    def _deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self.timeout if timeout is None else timeout)
 
     def _retrying(
-        self, work: Callable[[Session], T], needs: Needs, timeout: float | None, first_seconds: float = math.inf
+        self,
+        work: Callable[[Session], T],
+        needs: Needs,
+        deadline: float,
+        is_quick: bool = False,
+        is_extra: bool = False,
     ) -> T:
-        deadline = time.monotonic() + (self.timeout if timeout is None else timeout)
         failures = 0
         while True:
-            if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
-                raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
             try:
-                seconds = min(deadline - time.monotonic(), math.inf if failures else first_seconds)
-                with self.session(seconds, needs) as session:
+                seconds = self.attempt_seconds() if is_quick and not failures else math.inf
+                with self.session(min(deadline, time.monotonic() + seconds), needs, is_extra=is_extra) as session:
                     return work(session)
             except Unavailable:
                 failures += 1
-                if not self._retry or time.monotonic() + retry_pause(failures) + _WATCH_SECONDS > deadline:
+                if not self._retry or time.monotonic() + retry_pause(failures) + WATCH_SECONDS > deadline:
                     raise
-            finally:
-                self._query_slots.release()
             time.sleep(retry_pause(failures))
 
     def kind(self) -> schema.Kind:
@@ -130,13 +132,19 @@ class Database:
     @contextmanager
     def connection(self, timeout: float, needs: Needs = "sweeper") -> Iterator[Connection]:
         """Lend a connection in autocommit for at most `timeout` seconds, and raise only holdkeeper's errors."""
-        with self.session(timeout, needs) as session:
+        with self.session(self._deadline(timeout), needs, is_extra=True) as session:
             yield session.connection
 
     @contextmanager
-    def session(self, timeout: float, needs: Needs) -> Iterator[Session]:
-        """The same, for a caller that wants `fetch`."""
-        session = self._acquire(time.monotonic() + timeout)
+    def session(self, deadline: float, needs: Needs, *, is_extra: bool) -> Iterator[Session]:
+        """The same, until a moment of `time.monotonic()`, for a caller that wants `fetch` or `submit`."""
+        pool = self.pool
+        try:
+            session = pool.lend(deadline, is_extra)
+        except psycopg.Error as error:
+            raise connect_failure(error, self.url.source) from None
+        except TimeoutError:
+            raise connect_failure(psycopg.OperationalError("no answer in time"), self.url.source) from None
         try:
             if needs != "nothing" and time.monotonic() > session.checked_at + _RECHECK_SCHEMA_SECONDS:
                 session.check_schema()
@@ -151,69 +159,34 @@ class Database:
             if session.connection.broken or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 # The idle connections go to the same server. A new one may find the next primary.
                 session.failure = str(failure)
-                self._close_idle()
+                pool.close_idle()
             raise failure from error
         finally:
-            self._release(session)
+            pool.take_back(session)
 
     def cancel_running(self, timeout: float) -> None:
         """Ask the server to stop whatever these connections are running."""
-        for session in list(self._busy.members):
+        for session in list(self.pool.lent):
             session.cancel(timeout)
 
-    def _acquire(self, deadline: float) -> Session:
-        with self._lock:
-            session = self._idle.pop() if self._idle else None
-        session = session or self._open(deadline - time.monotonic())
-        session.deadline = deadline
-        self._busy.add(session)
-        return session
-
-    def _release(self, session: Session) -> None:
-        self._busy.discard(session)
-        with self._lock:
-            is_reusable = not session.failure and session.connection.pgconn.transaction_status == TransactionStatus.IDLE
-            if is_reusable and not self._is_closed and len(self._idle) < _MOST_IDLE_CONNECTIONS:
-                self._idle.append(session)
-                return
-        session.close()
-
-    def _open(self, timeout: float) -> Session:
+    def _connect(self, timeout: float) -> Session:
         # The driver's own limit is per host, and leaves out the name look-up.
         per_host = 2 if "," in self.options.get("host", "") else math.ceil(min(timeout, 10))
         conninfo = make_conninfo("", **({"connect_timeout": str(max(per_host, 2))} | self.options))
-
-        def connect() -> Session:
-            connection = green.connect(conninfo, autocommit=True, prepare_threshold=None)
-            # After a failover, a silent first host would cost every new connection more than a short lease can spare.
-            self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
-            return Session(connection)
-
-        opening = in_background("connect", connect)
-        try:
-            return opening.result(max(timeout, 0))
-        except psycopg.Error as error:
-            raise connect_failure(error, self.url.source) from None
-        except TimeoutError:
-            # A connection that opens late joins the pool. Otherwise short attempts would never get past a silent host.
-            opening.add_done_callback(lambda late: None if late.exception() else self._release(late.result()))
-            raise connect_failure(psycopg.OperationalError("no answer in time"), self.url.source) from None
-
-    def _close_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for session in idle:
-            session.close()
+        connection = green.connect(conninfo, autocommit=True, prepare_threshold=None)
+        # After a failover, a silent first host would cost every new connection more than a short lease can spare.
+        self.options = trying_first(self.options, connection.info.host, str(connection.info.port))
+        return Session(connection)
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_inherited: list[Session] = []
+_inherited: list[Pool] = []
 
 
 def _forget_parents_connections() -> None:
     for database in _databases:
-        # Kept rather than closed: closing would end the parent's session on the server.
-        _inherited.extend([*database._idle, *database._busy.members])
+        # Kept rather than closed: closing would end the parent's sessions on the server.
+        _inherited.append(database.pool)
         database._reset_pool()
 
 

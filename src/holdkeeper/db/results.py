@@ -1,9 +1,10 @@
-"""Read the rows of the SQL type `holdkeeper.result`."""
+"""Read the ledger's answers, which are JSON objects with the fields of the SQL type `holdkeeper.result`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, TypeAlias
+from uuid import UUID
 
 from holdkeeper.errors import (
     Conflict,
@@ -17,15 +18,12 @@ from holdkeeper.errors import (
 )
 from holdkeeper.model import Balance, Hold
 
-Result: TypeAlias = Sequence[Any]
+Result: TypeAlias = Mapping[str, Any]
 
-# Positions in a result. Rows are tuples because this is every call's hot path.
-STATUS, HOLD_ID, TTL_SECONDS, MESSAGE, BALANCE = 0, 1, 13, 15, 16
-
-# The columns of the view holdkeeper.holds that make a row for `hold_from`.
+# The columns of the view holdkeeper.holds that `hold_from_view` reads.
 HOLD_COLUMNS = (
-    "'ok' AS status, hold_id, tenant, also, reference, amount, charged, state, held_at, expires_at, settled_at, "
-    "refund_reason, metadata, ttl_seconds, at"
+    "hold_id, tenant, also, reference, amount, charged, state, held_at, expires_at, settled_at, refund_reason, "
+    "metadata, at"
 )
 
 SUCCESSES = ("ok", "replayed")
@@ -56,15 +54,15 @@ def raise_refusal(status: str, message: str | None) -> None:
 
 def error_in(result: Result) -> HoldkeeperError | None:
     """None only for a status that is known to be a success."""
-    if result[STATUS] in SUCCESSES:
+    if result["status"] in SUCCESSES:
         return None
-    error = _error_for(result[STATUS], result[MESSAGE])
+    error = _error_for(result["status"], result["message"])
     if isinstance(error, OverBudget):
         balance = balance_from(result)
         vars(error).update(
             {name: getattr(balance, name) for name in ("cap", "spent", "held", "available", "resets_at")}
         )
-        error.tenant, error.requested = result[BALANCE]["tenant"], Decimal(result[BALANCE]["requested"])
+        error.tenant, error.requested = result["balance"]["tenant"], Decimal(result["balance"]["requested"])
     return error
 
 
@@ -76,35 +74,39 @@ def accepted(result: Result) -> Result:
 
 
 def hold_from(result: Result) -> Hold:
-    status, id, tenant, also, reference, amount, charged, state = result[:8]
-    held_at, expires_at, settled_at, refund_reason, metadata, _, at = result[8:15]
-    held_at, expires_at = held_at.astimezone(UTC), expires_at and expires_at.astimezone(UTC)
-    return Hold(
-        id,
-        tenant,
-        tuple(also),
-        reference,
-        amount,
-        charged,
-        state,
-        held_at,
-        (at - held_at).total_seconds(),
-        expires_at,
-        state == "held" and expires_at is not None and expires_at < at,
-        settled_at and settled_at.astimezone(UTC),
-        refund_reason,
-        metadata or {},
-        status == "replayed",
-    )
+    hold_id, is_replay = UUID(result["hold_id"]), result["status"] == "replayed"
+    return _hold(result, hold_id, datetime.fromisoformat, is_replay)
 
 
 def hold_from_view(row: Mapping[str, Any]) -> Hold:
-    """For a row that starts with HOLD_COLUMNS."""
-    return hold_from(list(row.values()))
+    return _hold(row, row["hold_id"], lambda moment: moment, False)
+
+
+def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], datetime], is_replay: bool) -> Hold:
+    at, held_at = read_time(fields["at"]), read_time(fields["held_at"]).astimezone(UTC)
+    expires_at = fields["expires_at"] and read_time(fields["expires_at"]).astimezone(UTC)
+    # By position, since this is on every call's way.
+    return Hold(
+        id,
+        fields["tenant"],
+        tuple(fields["also"]),
+        fields["reference"],
+        Decimal(fields["amount"]),
+        Decimal(fields["charged"]),
+        fields["state"],
+        held_at,
+        (at - held_at).total_seconds(),
+        expires_at,
+        fields["state"] == "held" and expires_at is not None and expires_at < at,
+        fields["settled_at"] and read_time(fields["settled_at"]).astimezone(UTC),
+        fields["refund_reason"],
+        fields["metadata"] or {},
+        is_replay,
+    )
 
 
 def balance_from(result: Result) -> Balance:
-    figures = result[BALANCE]
+    figures = result["balance"]
     return Balance(
         figures["cap"] and Decimal(figures["cap"]),
         Decimal(figures["spent"]),
@@ -112,5 +114,5 @@ def balance_from(result: Result) -> Balance:
         figures["available"] and Decimal(figures["available"]),
         figures["period_start"] and datetime.fromisoformat(figures["period_start"]),
         figures["resets_at"] and datetime.fromisoformat(figures["resets_at"]),
-        replayed=result[STATUS] == "replayed",
+        replayed=result["status"] == "replayed",
     )

@@ -4,8 +4,10 @@ Neither `statement_timeout` nor a cancel helps against a frozen server or a sile
 The outcome of a write is then unknown. A connection keeps no session state, which suits PgBouncer.
 """
 
+import json
 import math
 import os
+import selectors
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,8 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 import psycopg
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 from psycopg.rows import RowFactory
 
 from holdkeeper.db import schema
@@ -25,8 +29,11 @@ Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 Params: TypeAlias = Sequence[object] | Mapping[str, object] | None
 
 _CANCEL_SECONDS = 2
+_INTERRUPTED_SECONDS = 0.25  # how long a call that a signal interrupted may still take to end
 
-# Calls need two of PostgreSQL's defaults. Above READ COMMITTED, a call that waited for a row's lock fails once it has
+_SUBMIT = f"CALL holdkeeper.submit($1, $2, $3, {schema.VERSION}, $4)".encode()
+
+# Statements need two of PostgreSQL's defaults. Above READ COMMITTED, one that waited for a row's lock fails once it has
 # it. And a warning is the only sign that the standby did not confirm a commit, so warnings must reach the client.
 _CHECK = f"""
     SELECT current_setting('transaction_isolation') = 'read committed'
@@ -44,13 +51,20 @@ class Session:
         self.connection = connection
         # A duplicate: once the driver closes its descriptor, the number may be reused, and the wrong socket be shut.
         self.socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self.socket, selectors.EVENT_READ)
         self.deadline = math.inf
+        self.idle_since = 0.0
         self.failure: str | None = None
         self.kind: schema.Kind = "ledger"
         self.has_good_defaults = True
         self.checked_at = -math.inf
         self._server_clock_offset = 0.0
         connection.add_notice_handler(self._on_notice)
+
+    @property
+    def is_reusable(self) -> bool:
+        return not self.failure and self.connection.pgconn.transaction_status == TransactionStatus.IDLE
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
         # PostgreSQL reports such a commit as a success, though a failover would lose it.
@@ -96,7 +110,46 @@ class Session:
             pass
         return cursor.fetchall()
 
+    def submit(self, kind: str, calls: str, wait_for: str | None, sender: int) -> list[dict[str, Any]]:
+        """Call `holdkeeper.submit`, without a cursor: one is slow, and Ctrl-C would wait for its cancel."""
+        pgconn = self.connection.pgconn
+        pgconn.send_query_params(
+            _SUBMIT, [kind.encode(), calls.encode(), None if wait_for is None else wait_for.encode(), b"%d" % sender]
+        )
+        try:
+            reply = self._await_reply(None)
+        except psycopg.Error:
+            raise
+        except BaseException:  # such as Ctrl-C
+            with suppress(psycopg.Error, TimeoutError):
+                self._await_reply(_INTERRUPTED_SECONDS)
+            raise
+        if not reply or reply.status != ExecStatus.TUPLES_OK:
+            raise psycopg.errors.error_from_result(reply) if reply else psycopg.OperationalError("no reply")
+        answers: list[dict[str, Any]] = json.loads(reply.get_value(0, 0) or b"")
+        return answers
+
+    def _await_reply(self, timeout: float | None) -> PGresult | None:
+        """The last result before the server is ready again, or the first that is an error."""
+        pgconn, reply = self.connection.pgconn, None
+        while pgconn.flush():
+            self._await_socket(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+        while True:
+            while pgconn.is_busy():
+                self._await_socket(selectors.EVENT_READ, timeout)
+            if (result := pgconn.get_result()) is None:
+                return reply
+            if not reply or reply.status != ExecStatus.FATAL_ERROR:
+                reply = result
+
+    def _await_socket(self, events: int, timeout: float | None) -> None:
+        self._selector.modify(self.socket, events)
+        if not self._selector.select(timeout):
+            raise TimeoutError
+        self.connection.pgconn.consume_input()
+
     def close(self) -> None:
         self.connection.remove_notice_handler(self._on_notice)
         self.connection.close()
+        self._selector.close()
         self.socket.close()

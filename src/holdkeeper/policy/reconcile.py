@@ -173,14 +173,14 @@ class _Page:
         if self._outage:  # one timeout is enough for a page
             raise self._outage
         calls = [
-            {"op": v.word, "hold_id": v.hold.id.hex, "amount": v.detail, "seen_version": self._versions[v.hold.id]}
+            {"op": v.word, "hold_id": v.hold.id.hex, "amount": v.detail}
+            | {"seen_version": self._versions[v.hold.id], "policy": self._name}
             for v in verdicts
         ]
         try:
-            return self._database.rows(
-                "SELECT * FROM holdkeeper.apply_verdicts(%s::json, %s::text, %s, %s::integer, %s::text)",
-                [json.dumps(calls), self._name, self._dry_run, 0 if wait_for is None else 250, wait_for],
-            )
+            if self._dry_run:
+                return self._database.rows("SELECT * FROM holdkeeper.try_verdicts(%s::json)", [json.dumps(calls)])
+            return self._database.submit("verdicts", json.dumps(calls), wait_for)
         except Unavailable as error:
             self._outage = error
             raise

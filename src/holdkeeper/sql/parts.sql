@@ -8,11 +8,11 @@ WITH relation AS (
        OR relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(host)s)
           AND relkind = 'v' AND relname IN ('cost_ledger', 'cost_ledger_hold')
 )
-SELECT CASE relkind WHEN 'r' THEN 'table' WHEN 'c' THEN 'type' ELSE 'view' END AS kind,
+SELECT CASE relkind WHEN 'r' THEN 'table' WHEN 'c' THEN 'type' ELSE 'view or sequence' END AS kind,
        relname::text AS relation, '' AS name, 0 AS place,
        CASE relkind WHEN 'r' THEN concat('CREATE TABLE ', oid::regclass, ' ()')
                     WHEN 'c' THEN concat('CREATE TYPE ', oid::regclass, ' AS ()') END AS definition
-FROM relation WHERE relkind IN ('r', 'c', 'v')
+FROM relation WHERE relkind IN ('r', 'c', 'v', 'S')
 UNION ALL
 SELECT CASE relkind WHEN 'r' THEN 'column' ELSE 'field' END, relname, attname, attnum, concat_ws(' ',
        CASE relkind WHEN 'r' THEN 'ALTER TABLE' ELSE 'ALTER TYPE' END, relation.oid::regclass,

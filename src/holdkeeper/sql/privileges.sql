@@ -4,9 +4,10 @@
 DO $$
 DECLARE
     -- These run with the owner's rights.
-    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, apply_verdicts}';
+    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, apply_verdicts,
+        try_verdicts, flush}';
     for_apps CONSTANT text[] :=
-        '{apply, apply_one, set_budget, reserve, heartbeat, progress, resize, settle, release}';
+        '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
         wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
         touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
@@ -15,6 +16,9 @@ DECLARE
     sweep_steps CONSTANT text[] := '{choose_lapsed, expire_hold, outdated_failures, count_lapsed}';
     -- These run with the caller's. A tick calls them.
     for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, is_renewable, budgets_of}';
+    -- These commit, so they run with the caller's.
+    procedures CONSTANT text[] := '{submit, commit_result, commit_reserve, commit_heartbeat, commit_progress,
+        commit_resize, commit_settle, commit_release}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
         '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach,
@@ -89,7 +93,7 @@ BEGIN
         FOR routine IN
             SELECT oid::regprocedure AS signature FROM pg_proc
             WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (
-                for_reading || for_both || CASE WHEN granted = ANY (apps) THEN for_apps END
+                for_reading || for_both || procedures || CASE WHEN granted = ANY (apps) THEN for_apps END
                 || CASE WHEN granted = ANY (daemons) THEN for_daemons || sweep_steps || for_ticks END
                 || CASE WHEN granted = ANY (daemons) AND NOT has_ledger THEN '{post_expiry}'::text[] END)
         LOOP

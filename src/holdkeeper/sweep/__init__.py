@@ -39,7 +39,7 @@ def _raising_holds_hidden() -> Iterator[None]:
 class Tick:
     report: TickReport
     head: Head
-    was_full: bool  # it chose as many holds as a tick may, so more are likely to be waiting
+    left_some: bool  # more holds are waiting: beyond its 500, behind a locked budget, or when its time ran out
 
 
 @_raising_holds_hidden()
@@ -54,7 +54,7 @@ def run_tick(database: Database, renewable_before: datetime | Literal["infinity"
         [row] = connection.execute("CALL holdkeeper.sweep(%s::text, %s::timestamptz, %s::float8)", arguments).fetchall()
         return tick_id, *row
 
-    tick_id, expired, failures, was_full, seal_upto, more_to_seal, *head = database.run(sweep)
+    tick_id, expired, failures, left_some, seal_upto, more_to_seal, *head = database.run(sweep)
     for hold_id, error in failures.items():
         _log.warning(
             "Hold %s could not be expired: %r",
@@ -65,7 +65,7 @@ def run_tick(database: Database, renewable_before: datetime | Literal["infinity"
     sealed = seal(database, seal_upto) if more_to_seal else Head(*head)
     duration_ms = round((time.monotonic() - started) * 1000)
     report = TickReport(len(expired) + len(failures), len(expired), len(failures), duration_ms, tick_id, expired)
-    return Tick(report, sealed, bool(was_full))
+    return Tick(report, sealed, bool(left_some))
 
 
 @_raising_holds_hidden()

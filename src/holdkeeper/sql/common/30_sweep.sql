@@ -75,10 +75,10 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.wait_for_budgets(hold_id uuid, lock_wait_ms integer) RETURNS void
+CREATE OR REPLACE FUNCTION holdkeeper.wait_for_budgets(hold_id uuid, wait_for text, lock_wait_ms integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM holdkeeper.lock_budgets(holdkeeper.budgets_of(hold), lock_wait_ms, NULL)
+    PERFORM holdkeeper.lock_budgets(holdkeeper.budgets_of(hold), lock_wait_ms, wait_for)
     FROM @holds@ hold WHERE id = hold_id;
 END $$;
 

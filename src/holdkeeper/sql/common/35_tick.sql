@@ -5,10 +5,10 @@
 --   budget_locked           `detail` names the budget
 --   failed, lock_timed_out  `detail` is the error, and the failure is noted
 --   cancelled
--- It first waits up to `budget_wait_ms` for the hold's budgets. `other_wait_ms` is for a lock that a host's trigger wants.
+-- It first waits `budget_wait_ms` for the budget `wait_for`, if any. `other_wait_ms` is for the locks of a host's trigger.
 CREATE OR REPLACE FUNCTION holdkeeper.try_expiry(
-    hold_id uuid, tick_id text, renewable_before timestamptz, budget_wait_ms integer, other_wait_ms integer,
-    as_caller boolean, OUT outcome text, OUT detail text
+    hold_id uuid, tick_id text, renewable_before timestamptz, wait_for text, budget_wait_ms integer,
+    other_wait_ms integer, as_caller boolean, OUT outcome text, OUT detail text
 ) LANGUAGE plpgsql AS $$
 DECLARE
     is_expired boolean;
@@ -17,8 +17,8 @@ BEGIN
     -- A deferred trigger would otherwise fail at the commit, where nothing can catch it.
     SET CONSTRAINTS ALL IMMEDIATE;
     ignored := set_config('lock_timeout', other_wait_ms::text, true);
-    IF budget_wait_ms > 0 THEN
-        PERFORM holdkeeper.wait_for_budgets(hold_id, budget_wait_ms);
+    IF wait_for IS NOT NULL THEN
+        PERFORM holdkeeper.wait_for_budgets(hold_id, wait_for, budget_wait_ms);
     END IF;
     is_expired := CASE WHEN as_caller THEN holdkeeper.expire_hold(hold_id, tick_id, renewable_before)
                        ELSE holdkeeper.expire_hold_as_owner(hold_id, tick_id, renewable_before) END;
@@ -37,9 +37,10 @@ END $$;
 
 -- Each hold commits by itself without waiting for the disk; the seal at the end flushes them all at once.
 -- The procedure can outlive its client, so it stops by itself after `most_seconds`. A cancel ends it early, in order.
+-- `left_some` says that more holds are waiting: beyond its 500, behind a locked budget, or when its time ran out.
 CREATE OR REPLACE PROCEDURE holdkeeper.sweep(
     tick_id text, renewable_before timestamptz, most_seconds double precision,
-    INOUT expired uuid[] DEFAULT NULL, INOUT failures jsonb DEFAULT NULL, INOUT was_full boolean DEFAULT NULL,
+    INOUT expired uuid[] DEFAULT NULL, INOUT failures jsonb DEFAULT NULL, INOUT left_some boolean DEFAULT NULL,
     INOUT seal_upto bigint DEFAULT NULL, INOUT seal_more boolean DEFAULT NULL,
     INOUT head_seq bigint DEFAULT NULL, INOUT head_chain text DEFAULT NULL
 ) LANGUAGE plpgsql AS $$
@@ -48,7 +49,7 @@ DECLARE
     cutoff CONSTANT timestamptz := holdkeeper.clock();
     stop_at timestamptz;
     as_caller boolean;
-    wait_left_ms double precision := 900;  -- for budgets, in the whole tick
+    wait_left_ms integer := 900;           -- for budgets that stay locked, in the whole tick
     other_wait_ms integer := 256;          -- halved each time that it runs out
     locked_budgets text[] := '{}';
     attempts integer := 0;
@@ -56,7 +57,7 @@ DECLARE
     chosen uuid[];
     hold_id uuid;
     tried record;
-    wait_began timestamptz;
+    wait_ms integer;
     ignored text;
 BEGIN
     expired := '{}';
@@ -72,20 +73,23 @@ BEGIN
         ignored := set_config('synchronous_commit', 'off', true);
         chosen := CASE WHEN as_caller THEN holdkeeper.choose_lapsed(wanted, cutoff, renewable_before, locked_budgets)
                        ELSE holdkeeper.choose_lapsed_as_owner(wanted, cutoff, renewable_before, locked_budgets) END;
-        was_full := coalesce(was_full, cardinality(chosen) = most_attempts);
+        left_some := coalesce(left_some, cardinality(chosen) = most_attempts);
 
         FOREACH hold_id IN ARRAY chosen LOOP
             COMMIT AND CHAIN;
             SET LOCAL search_path = pg_catalog, pg_temp;
             ignored := set_config('synchronous_commit', 'off', true);
-            EXIT rounds WHEN clock_timestamp() > stop_at;
-            tried := holdkeeper.try_expiry(hold_id, tick_id, renewable_before, 0, other_wait_ms, as_caller);
+            IF clock_timestamp() > stop_at THEN
+                left_some := true;
+                EXIT rounds;
+            END IF;
+            tried := holdkeeper.try_expiry(hold_id, tick_id, renewable_before, NULL, 0, other_wait_ms, as_caller);
             IF tried.outcome = 'budget_locked' AND tried.detail <> ALL (locked_budgets) AND wait_left_ms >= 1 THEN
                 -- A share of what is left, so that budgets locked for long leave some for busy ones.
-                wait_began := clock_timestamp();
+                wait_ms := (wait_left_ms + 3) / 4;
                 tried := holdkeeper.try_expiry(
-                    hold_id, tick_id, renewable_before, ceil(wait_left_ms / 4)::integer, other_wait_ms, as_caller);
-                wait_left_ms := wait_left_ms - 1000 * extract(epoch FROM clock_timestamp() - wait_began);
+                    hold_id, tick_id, renewable_before, tried.detail, wait_ms, other_wait_ms, as_caller);
+                wait_left_ms := wait_left_ms - CASE WHEN tried.outcome = 'budget_locked' THEN wait_ms ELSE 0 END;
             END IF;
 
             IF tried.outcome = 'expired' THEN
@@ -93,6 +97,7 @@ BEGIN
                 attempts := attempts + 1;
             ELSIF tried.outcome = 'budget_locked' AND tried.detail <> ALL (locked_budgets) THEN
                 locked_budgets := locked_budgets || tried.detail;
+                left_some := true;
             ELSIF tried.outcome IN ('failed', 'lock_timed_out') THEN
                 failures := failures || jsonb_build_object(hold_id, tried.detail);
                 attempts := attempts + 1;

@@ -66,15 +66,15 @@ BEGIN
     END LOOP;
 END $$;
 
--- These budgets, and all that they count against, however indirectly.
-CREATE OR REPLACE FUNCTION holdkeeper.reach(names text[]) RETURNS text[]
+-- These budgets, and all that they count against, however indirectly. The links of `except_from` are not followed.
+CREATE OR REPLACE FUNCTION holdkeeper.reach(names text[], except_from text DEFAULT '') RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     added text[] := names;
 BEGIN
     LOOP
         added := ARRAY(SELECT DISTINCT name FROM holdkeeper.budget, unnest(also) name
-                       WHERE tenant_id = ANY (added) AND name <> ALL (names));
+                       WHERE tenant_id = ANY (added) AND tenant_id <> except_from AND name <> ALL (names));
         EXIT WHEN added = '{}';
         names := names || added;
     END LOOP;

@@ -1,5 +1,16 @@
 -- Creating budgets, and changing their settings and links.
 
+-- The `also` of each budget that counts against this one, however indirectly. Only a bitmap scan can use the index.
+CREATE OR REPLACE FUNCTION holdkeeper.links_beneath(tenant text) RETURNS SETOF text[]
+LANGUAGE sql STABLE SET enable_bitmapscan = on SET enable_indexscan = off AS $$
+    WITH RECURSIVE beneath(name, also) AS (
+        SELECT tenant COLLATE "default", NULL::text[]
+        UNION
+        SELECT member.tenant_id COLLATE "default", member.also
+        FROM beneath JOIN holdkeeper.budget member ON member.also @> ARRAY[beneath.name] AND member.also <> '{}')
+    SELECT DISTINCT also FROM beneath WHERE also IS NOT NULL
+$$;
+
 -- Why `tenant` cannot count against `also`, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.link_problem(tenant text, also text[], is_new boolean) RETURNS text
 LANGUAGE plpgsql AS $$
@@ -16,14 +27,12 @@ BEGIN
     ELSIF is_new THEN
         RETURN holdkeeper.count_problem(1 + cardinality(reached));
     END IF;
-    -- The budgets beneath this one gain the same links, and must stay within the limit too.
+    -- The budgets beneath this one gain the same links, and must stay within the limit too. Links that it is losing
+    -- are not followed.
     RETURN (
-        WITH RECURSIVE above(budget, name) AS (
-            SELECT tenant_id, tenant_id FROM holdkeeper.budget b WHERE b.also <> '{}' OR tenant_id = tenant
-            UNION
-            SELECT above.budget, unnest(CASE WHEN tenant_id = tenant THEN link_problem.also ELSE b.also END)
-            FROM above JOIN holdkeeper.budget b ON b.tenant_id = above.name)
-        SELECT holdkeeper.count_problem(max(size)) FROM (SELECT count(*) AS size FROM above GROUP BY budget) sizes);
+        SELECT holdkeeper.count_problem(1 + max(cardinality(holdkeeper.reach(ARRAY(
+            SELECT DISTINCT unnest(links || reached)), tenant))))
+        FROM (SELECT '{}'::text[] UNION SELECT * FROM holdkeeper.links_beneath(tenant)) beneath(links));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.settings_problem(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
@@ -59,7 +68,7 @@ END $$;
 
 -- The refusal of a change from `old` to `new`, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.settings_refusal(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
-RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
+RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     problem CONSTANT text := coalesce(
         holdkeeper.settings_problem(old, new, settings),
@@ -89,25 +98,30 @@ RETURNS holdkeeper.budget LANGUAGE sql AS $$
 $$;
 
 -- Creates a budget, or changes the fields that `settings` has. `token` makes a retry harmless, even after a later
--- change. With `lock_wait_ms`, a longer wait for a lock is an error.
+-- change. It waits `lock_wait_ms` for the budget, and hardly at all for anything else.
 CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
-    tenant text, settings jsonb, token text, actor text, lock_wait_ms integer, not_after double precision DEFAULT NULL
-) RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
+    tenant text, settings jsonb, token text, actor text, lock_wait_ms integer, not_after double precision,
+    client_version integer DEFAULT 1
+) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
+    ignored boolean := holdkeeper.admit(client_version);
     usual_timeout CONSTANT text := current_setting('lock_timeout');
     old holdkeeper.budget;
     new holdkeeper.budget;
-    refused holdkeeper.result;
+    refused json;
     at timestamptz;
 BEGIN
     IF holdkeeper.name_problem('tenant', tenant) IS NOT NULL THEN
         RETURN holdkeeper.refusal('invalid_input', holdkeeper.name_problem('tenant', tenant));
     END IF;
-    PERFORM holdkeeper.commit_durably(), set_config('lock_timeout', coalesce(lock_wait_ms::text, usual_timeout), true);
+    IF NOT holdkeeper.wait_for_budget(tenant, lock_wait_ms) THEN
+        RETURN holdkeeper.refusal('busy', tenant);
+    END IF;
+    PERFORM set_config('lock_timeout', '5ms', true);
     INSERT INTO holdkeeper.budget (tenant_id) VALUES (tenant) ON CONFLICT DO NOTHING;
     SELECT * INTO STRICT old FROM holdkeeper.budget WHERE tenant_id = tenant FOR NO KEY UPDATE;
     IF holdkeeper.is_late(not_after) THEN
-        RAISE query_canceled USING MESSAGE = 'the call came after its deadline';
+        RAISE lock_not_available;
     END IF;
 
     INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
@@ -116,8 +130,8 @@ BEGIN
     IF FOUND THEN
         new := holdkeeper.with_settings(old, settings);
         refused := holdkeeper.settings_refusal(old, new, settings);
-        IF refused.status IS NOT NULL THEN
-            RAISE SQLSTATE 'HK002';  -- to take back the new rows and the locks
+        IF refused IS NOT NULL THEN
+            RAISE SQLSTATE 'HK003';  -- to take back the new rows and the locks
         END IF;
     END IF;
 
@@ -127,6 +141,7 @@ BEGIN
     END IF;
     PERFORM set_config('lock_timeout', usual_timeout, true);
     RETURN holdkeeper.answer('ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.in_period(new, at)));
-EXCEPTION WHEN SQLSTATE 'HK002' THEN
-    RETURN refused;
+EXCEPTION
+    WHEN SQLSTATE 'HK003' THEN RETURN refused;
+    WHEN lock_not_available THEN RETURN holdkeeper.refusal('busy', NULL);
 END $$;

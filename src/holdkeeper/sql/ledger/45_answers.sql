@@ -1,33 +1,18 @@
--- How answers are worded. Each is a holdkeeper.result, whose columns the SQL API's page describes.
+-- How answers are worded. Each is a JSON object with the fields of holdkeeper.result, and its amounts as strings.
 
 CREATE OR REPLACE FUNCTION holdkeeper.answer(
     status text, hold holdkeeper.hold, at timestamptz, message text DEFAULT NULL, balance jsonb DEFAULT NULL
-) RETURNS holdkeeper.result LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    result holdkeeper.result;
-BEGIN
-    result.status := status;
-    result.hold_id := hold.id;
-    result.tenant := hold.tenant_id;
-    result.also := hold.also;
-    result.reference := hold.idempotency_key;
-    result.amount := hold.estimated_usd;
-    result.charged := hold.charged;
-    result.state := hold.state;
-    result.held_at := hold.created_at;
-    result.expires_at := hold.expires_at;
-    result.settled_at := coalesce(hold.settled_at, hold.reconciled_at);
-    result.refund_reason := hold.refund_reason;
-    result.metadata := hold.metadata;
-    result.ttl_seconds := hold.ttl_seconds;
-    result.at := at;
-    result.message := message;
-    result.balance := balance;
-    RETURN result;
-END $$;
+) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object(
+        'status', status, 'hold_id', hold.id, 'tenant', hold.tenant_id, 'also', hold.also,
+        'reference', hold.idempotency_key, 'amount', hold.estimated_usd::text, 'charged', hold.charged::text,
+        'state', hold.state, 'held_at', hold.created_at, 'expires_at', hold.expires_at,
+        'settled_at', coalesce(hold.settled_at, hold.reconciled_at), 'refund_reason', hold.refund_reason,
+        'metadata', hold.metadata, 'ttl_seconds', hold.ttl_seconds, 'at', at, 'message', message, 'balance', balance)
+$$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.refusal(status text, message text) RETURNS holdkeeper.result
-LANGUAGE sql IMMUTABLE AS $$ SELECT holdkeeper.answer(status, NULL, NULL, message) $$;
+CREATE OR REPLACE FUNCTION holdkeeper.refusal(status text, message text) RETURNS json
+LANGUAGE sql STABLE AS $$ SELECT json_build_object('status', status, 'message', message) $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.balance_json(budget holdkeeper.budget) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
@@ -44,7 +29,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.over_budget(
     budget holdkeeper.budget, requested numeric, hold holdkeeper.hold, at timestamptz
-) RETURNS holdkeeper.result LANGUAGE plpgsql STABLE AS $$
+) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     balance CONSTANT jsonb := holdkeeper.balance_json(budget)
         || jsonb_build_object('requested', holdkeeper.amount_text(requested));
@@ -59,23 +44,23 @@ BEGIN
         balance ->> 'requested', '; it resets at ' || (balance ->> 'resets_at')), balance);
 END $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.unknown_tenant(tenant text) RETURNS holdkeeper.result
+CREATE OR REPLACE FUNCTION holdkeeper.unknown_tenant(tenant text) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT holdkeeper.refusal('unknown_tenant', format(
         'There is no budget %s; create it with set_budget or `holdkeeper budget set`.', to_json(tenant)))
 $$;
 
 -- The answer to a call whose budget or hold is not among the locked rows. `busy` means "send it again", and its
--- message names the budget to wait for.
-CREATE OR REPLACE FUNCTION holdkeeper.without_budget(name text) RETURNS holdkeeper.result
+-- message names the budget to wait for, if it was a budget.
+CREATE OR REPLACE FUNCTION holdkeeper.without_budget(name text) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name)
                 THEN holdkeeper.refusal('busy', name) ELSE holdkeeper.unknown_tenant(name) END
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.without_hold(hold_id uuid) RETURNS holdkeeper.result
+CREATE OR REPLACE FUNCTION holdkeeper.without_hold(hold_id uuid) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN EXISTS (SELECT FROM holdkeeper.hold WHERE id = hold_id)
-                THEN holdkeeper.refusal('busy', NULL)
+                THEN json_build_object('status', 'busy', 'message', NULL, 'hold_id', hold_id)
                 ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', hold_id)) END
 $$;

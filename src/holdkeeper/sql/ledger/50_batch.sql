@@ -49,6 +49,9 @@ BEGIN
         names := names || ARRAY(
             SELECT unnest(holdkeeper.budgets_of(hold)) FROM holdkeeper.hold WHERE id = ANY (hold_ids));
     END IF;
+    IF cardinality(names) > 1 THEN
+        names := ARRAY(SELECT DISTINCT unnest(names));
+    END IF;
 END $$;
 
 -- Points each call that names a reference at the hold that has it, if there is one. `hold_ids` are all the targets.
@@ -89,7 +92,7 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT length(tenant)::text || ':' || tenant || ref
 -- their links as they stand under the locks. If one cannot be used, `refusal` says why.
 CREATE OR REPLACE FUNCTION holdkeeper.budgets_for(
     call holdkeeper.call, hold holdkeeper.hold, locked holdkeeper.budget[], locked_names text[],
-    OUT names text[], OUT budgets holdkeeper.budget[], OUT refusal holdkeeper.result
+    OUT names text[], OUT budgets holdkeeper.budget[], OUT refusal json
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     follows_links CONSTANT boolean := call.op IN ('reserve', 'adjust');

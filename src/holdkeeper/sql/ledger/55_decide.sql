@@ -1,9 +1,9 @@
 -- What one call does, given its hold and its budgets.
 
--- `result` is its answer. `hold` is set if that is to be stored, and `change` if there is one to post.
+-- `hold` is set if that is to be stored, and `change` if there is one to post.
 CREATE OR REPLACE FUNCTION holdkeeper.decide(
     call holdkeeper.call, before holdkeeper.hold, budgets holdkeeper.budget[], names text[], at timestamptz,
-    OUT result holdkeeper.result, OUT hold holdkeeper.hold, OUT change holdkeeper.change
+    OUT answer json, OUT hold holdkeeper.hold, OUT change holdkeeper.change
 ) LANGUAGE plpgsql AS $$
 DECLARE
     effect holdkeeper.effect;
@@ -12,13 +12,13 @@ DECLARE
     balance jsonb;
 BEGIN
     IF holdkeeper.has_receipt(call) THEN
-        result := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
-        IF result.status IS NOT NULL THEN
+        answer := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
+        IF answer IS NOT NULL THEN
             RETURN;
         END IF;
     END IF;
     IF (before.id IS NULL OR call.op <> 'reserve') AND holdkeeper.is_late(call.not_after) THEN
-        result := holdkeeper.refusal('busy', NULL);
+        answer := holdkeeper.refusal('busy', NULL);
         RETURN;
     END IF;
 
@@ -37,7 +37,7 @@ BEGIN
         IF effect.kind = 'hold_reserved' OR change.held_change > 0 THEN
             short := holdkeeper.without_room(budgets, change.held_change);
             IF short.tenant_id IS NOT NULL THEN
-                result := holdkeeper.over_budget(short, change.held_change, before, at);
+                answer := holdkeeper.over_budget(short, change.held_change, before, at);
                 change := NULL;
                 RETURN;
             END IF;
@@ -55,13 +55,13 @@ BEGIN
     IF after.version IS DISTINCT FROM before.version THEN
         hold := after;
     END IF;
-    result := holdkeeper.answer(effect.status, after, at, effect.message, balance);
+    answer := holdkeeper.answer(effect.status, after, at, effect.message, balance);
 END $$;
 
 -- NULL if no call of this kind has had its reference.
 CREATE OR REPLACE FUNCTION holdkeeper.answer_if_repeated(
     call holdkeeper.call, hold holdkeeper.hold, own_budget holdkeeper.budget, at timestamptz
-) RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
+) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     is_same CONSTANT boolean := (
         SELECT (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount) FROM holdkeeper.receipt

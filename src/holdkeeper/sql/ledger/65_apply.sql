@@ -1,16 +1,19 @@
 -- A batch from start to end: read the calls, lock their rows, decide each call in turn on copies of those rows in
 -- memory, and write each table once. A single call is a batch of one. Only this function changes the copies.
 
--- Returns one row for each call, in order. See the locks' file for `lock_wait_ms` and `wait_for`.
-CREATE OR REPLACE FUNCTION holdkeeper.apply_calls(batch json, lock_wait_ms integer, wait_for text)
-RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
+-- Returns the calls' answers, in order. See the locks' file for the other arguments.
+CREATE OR REPLACE FUNCTION holdkeeper.apply_calls(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
+RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    ignored boolean := holdkeeper.commit_durably();
     calls holdkeeper.call[] := holdkeeper.read_calls(batch);
+    needed CONSTANT text[] := holdkeeper.budgets_needed(calls);
     -- Budgets are locked first, then holds, and only then is the clock read.
-    budgets holdkeeper.budget[] := holdkeeper.lock_budgets(holdkeeper.budgets_needed(calls), lock_wait_ms, wait_for);
+    ignored boolean := takes_turn AND needed <> '{}' AND holdkeeper.wait_for_turn(needed);
+    budgets holdkeeper.budget[] := CASE WHEN needed = '{}' THEN '{}'
+                                        ELSE holdkeeper.lock_budgets(needed, lock_wait_ms, wait_for) END;
     targeted record := holdkeeper.find_targets(calls);
-    holds holdkeeper.hold[] := holdkeeper.lock_holds(targeted.hold_ids, lock_wait_ms IS NULL);
+    holds holdkeeper.hold[] := CASE WHEN targeted.hold_ids = '{}' THEN '{}'
+                                    ELSE holdkeeper.lock_holds(targeted.hold_ids) END;
     at CONSTANT timestamptz := holdkeeper.clock();
     stored_count CONSTANT integer := cardinality(holds);  -- new holds come after these
     -- The keys of those rows, in the same order.
@@ -18,6 +21,7 @@ DECLARE
     hold_ids uuid[] := '{}';
     hold_keys text[] := '{}';
     changes holdkeeper.change[] := '{}';
+    answers json[] := '{}';
     call holdkeeper.call;
     hold holdkeeper.hold;
     change holdkeeper.change;
@@ -37,23 +41,23 @@ BEGIN
 
     FOREACH call IN ARRAY targeted.calls LOOP
         IF call.problem IS NOT NULL THEN
-            RETURN NEXT holdkeeper.refusal('invalid_input', call.problem);
+            answers := array_append(answers, holdkeeper.refusal('invalid_input', call.problem));
             CONTINUE;
         ELSIF call.target IS NOT NULL AND call.target <> ALL (hold_ids) THEN
-            RETURN NEXT holdkeeper.without_hold(call.target);
+            answers := array_append(answers, holdkeeper.without_hold(call.target));
             CONTINUE;
         END IF;
         slot := CASE WHEN holdkeeper.names_reference(call)
                      THEN array_position(hold_keys, holdkeeper.reference_key(call.tenant, call.reference))
                      ELSE array_position(hold_ids, call.target) END;
         own := holdkeeper.budgets_for(call, holds[slot], budgets, budget_names);
-        IF (own.refusal).status IS NOT NULL THEN
-            RETURN NEXT own.refusal;
+        IF own.refusal IS NOT NULL THEN
+            answers := array_append(answers, own.refusal);
             CONTINUE;
         END IF;
 
         decision := holdkeeper.decide(call, holds[slot], own.budgets, own.names, at);
-        RETURN NEXT decision.result;
+        answers := array_append(answers, decision.answer);
         hold := decision.hold;
         IF hold.id IS NOT NULL THEN
             slot := coalesce(slot, cardinality(holds) + 1);
@@ -77,6 +81,7 @@ BEGIN
         ignored := holdkeeper.save_changes(changes, budgets, budget_names, at);
     END IF;
     ignored := holdkeeper.save_holds(holds, hold_ids, stored_count);
+    RETURN to_json(answers);
 END $$;
 
 -- The first `stored_count` are in the table already, and are written if their versions have changed.

@@ -1,71 +1,46 @@
--- The ways in. A refusal is a status in the result, so it leaves the caller's transaction usable.
+-- The SQL API. A refusal is a status in the result, so it leaves the caller's transaction usable.
 
--- Applies a batch of calls, and returns one row for each, in order.
--- `client_version` is the schema version that the caller was written for; a caller of version 1 states none. An older
--- client could mistake a newer status for a success, and may have connected before the upgrade, so each call checks.
-CREATE OR REPLACE FUNCTION holdkeeper.apply(
-    batch json, lock_wait_ms integer, wait_for text DEFAULT NULL, client_version integer DEFAULT 1
-) RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$
-BEGIN
-    -- A migration locks this table, so the call waits for it here, before any of the logic that it replaces has begun.
-    IF client_version < (SELECT oldest_client FROM holdkeeper.installation WHERE only_row) THEN
-        RAISE 'a newer release has migrated this database; upgrade holdkeeper';
-    END IF;
-    RETURN QUERY SELECT * FROM holdkeeper.apply_calls(batch, lock_wait_ms, wait_for);
-END $$;
-
--- One call in the caller's transaction, waiting for its locks. The functions below are part of the schema, so they
--- give no version.
-CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json, client_version integer DEFAULT 1) RETURNS holdkeeper.result
-LANGUAGE plpgsql AS $$
-DECLARE
-    result holdkeeper.result;
-BEGIN
-    LOOP
-        SELECT * INTO STRICT result FROM holdkeeper.apply(json_build_array(call), NULL, NULL, client_version);
-        -- Busy here means that a link or a row appeared while the call waited.
-        EXIT WHEN result.status <> 'busy';
-    END LOOP;
-    RETURN result;
-END $$;
+-- These functions are part of the schema, so they state no version.
+CREATE OR REPLACE FUNCTION holdkeeper.result_of(call json) RETURNS holdkeeper.result
+LANGUAGE sql AS $$ SELECT json_populate_record(NULL::holdkeeper.result, holdkeeper.apply_one(call, NULL)) $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.reserve(
     tenant text, amount numeric, ttl interval, reference text, also text[] DEFAULT '{}', metadata jsonb DEFAULT NULL
 ) RETURNS holdkeeper.result LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object(
+    RETURN holdkeeper.result_of(json_build_object(
         'op', 'reserve', 'tenant', tenant, 'amount', amount, 'ttl_seconds', extract(epoch FROM ttl),
-        'reference', reference, 'also', also, 'metadata', metadata), NULL);
+        'reference', reference, 'also', also, 'metadata', metadata));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.heartbeat(hold_id uuid) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object('op', 'heartbeat', 'hold_id', hold_id), NULL);
+    RETURN holdkeeper.result_of(json_build_object('op', 'heartbeat', 'hold_id', hold_id));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.progress(hold_id uuid, total numeric) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object('op', 'progress', 'hold_id', hold_id, 'amount', total), NULL);
+    RETURN holdkeeper.result_of(json_build_object('op', 'progress', 'hold_id', hold_id, 'amount', total));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.resize(hold_id uuid, amount numeric) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object('op', 'resize', 'hold_id', hold_id, 'amount', amount), NULL);
+    RETURN holdkeeper.result_of(json_build_object('op', 'resize', 'hold_id', hold_id, 'amount', amount));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.settle(hold_id uuid, actual numeric) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object('op', 'settle', 'hold_id', hold_id, 'amount', actual), NULL);
+    RETURN holdkeeper.result_of(json_build_object('op', 'settle', 'hold_id', hold_id, 'amount', actual));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.release(hold_id uuid, reason text DEFAULT NULL) RETURNS holdkeeper.result
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN holdkeeper.apply_one(json_build_object('op', 'release', 'hold_id', hold_id, 'note', reason), NULL);
+    RETURN holdkeeper.result_of(json_build_object('op', 'release', 'hold_id', hold_id, 'note', reason));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.balance(
@@ -79,6 +54,6 @@ BEGIN
     IF NOT FOUND THEN
         message := holdkeeper.name_problem('tenant', tenant);
         status := CASE WHEN message IS NULL THEN 'unknown_tenant' ELSE 'invalid_input' END;
-        message := coalesce(message, (holdkeeper.unknown_tenant(tenant)).message);
+        message := coalesce(message, holdkeeper.unknown_tenant(tenant) ->> 'message');
     END IF;
 END $$;

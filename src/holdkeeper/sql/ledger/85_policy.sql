@@ -1,28 +1,30 @@
 -- Host policies: their cover, and their verdicts.
 
--- Applies verdicts, each with `op` (settle or release), `hold_id`, `amount` and `seen_version`, and returns one row
--- for each, in order. A dry run takes no lock and writes nothing.
+-- Rebuilt field by field, since a daemon's role may give verdicts but make no other ledger call.
+CREATE OR REPLACE FUNCTION holdkeeper.as_verdicts(calls json) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(json_agg(json_build_object(
+        'op', CASE WHEN op IN ('settle', 'release') THEN op END, 'hold_id', hold_id, 'amount', amount,
+        'seen_version', coalesce(seen_version, -1), 'actor', 'policy', 'policy', policy)), '[]')
+    FROM json_populate_recordset(NULL::holdkeeper.call, calls)
+$$;
+
+-- As holdkeeper.apply, for calls that have `op` (settle or release), `hold_id`, `amount`, `seen_version` and `policy`.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_verdicts(
-    verdicts json, policy text, dry_run boolean, lock_wait_ms integer, wait_for text
-) RETURNS TABLE (status text, message text) LANGUAGE plpgsql AS $$
-DECLARE
-    -- Rebuilt field by field, since a daemon's role may give verdicts but make no other ledger call.
-    batch CONSTANT json := (
-        SELECT coalesce(json_agg(json_build_object(
-            'op', CASE WHEN op IN ('settle', 'release') THEN op END, 'hold_id', hold_id, 'amount', amount,
-            'seen_version', coalesce(seen_version, -1), 'actor', 'policy', 'policy', apply_verdicts.policy)), '[]')
-        FROM json_populate_recordset(NULL::holdkeeper.call, verdicts));
+    verdicts json, lock_wait_ms integer, wait_for text, client_version integer, takes_turn boolean
+) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    IF dry_run THEN
-        RETURN QUERY
-            SELECT coalesce((SELECT (holdkeeper.step(call, hold, NULL, holdkeeper.clock())).status
-                             FROM holdkeeper.hold hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
-            FROM json_populate_recordset(NULL::holdkeeper.call, batch) call;
-    ELSE
-        RETURN QUERY
-            SELECT result.status, result.message FROM holdkeeper.apply(batch, lock_wait_ms, wait_for, NULL) result;
-    END IF;
+    PERFORM holdkeeper.admit(client_version);
+    RETURN holdkeeper.apply_calls(holdkeeper.as_verdicts(verdicts), lock_wait_ms, wait_for, takes_turn);
 END $$;
+
+-- What each would be answered. It takes no lock and writes nothing.
+CREATE OR REPLACE FUNCTION holdkeeper.try_verdicts(verdicts json) RETURNS TABLE (status text, message text)
+LANGUAGE sql AS $$
+    SELECT coalesce((SELECT (holdkeeper.step(call, hold, NULL, holdkeeper.clock())).status
+                     FROM holdkeeper.hold WHERE hold.id = call.hold_id), 'unknown_hold'), NULL
+    FROM json_populate_recordset(NULL::holdkeeper.call, holdkeeper.as_verdicts(verdicts)) call
+$$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.cover_prefix(covered text, reconciler_name text) RETURNS void
 LANGUAGE plpgsql AS $$

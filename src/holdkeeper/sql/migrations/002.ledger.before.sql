@@ -21,7 +21,7 @@ DECLARE
 BEGIN
     LOCK TABLE holdkeeper.installation IN ACCESS SHARE MODE;
     IF to_regclass('holdkeeper.hold') IS NOT NULL THEN
-        RETURN holdkeeper.apply_one(call, NULL);
+        RETURN holdkeeper.result_of(call);
     END IF;
     LOOP
         SELECT * INTO STRICT result FROM holdkeeper.apply(json_build_array(call), NULL);

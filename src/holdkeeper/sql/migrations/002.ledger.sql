@@ -72,6 +72,9 @@ INSERT INTO holdkeeper.quarter_total (tenant_id, starts_at, spent)
 SELECT name, starts_at, sum(amount) FROM counted, unnest(tenant_id || also) name GROUP BY name, starts_at;
 ALTER TABLE holdkeeper.quarter_total ADD PRIMARY KEY (tenant_id, starts_at);
 
+-- For finding the budgets that count against a given one.
+CREATE INDEX budget_by_link ON holdkeeper.budget USING gin (also) WITH (fastupdate = off) WHERE also <> '{}';
+
 -- Each budget's spend is summed afresh at its next use. Writing the rows also fails any call from an older snapshot.
 UPDATE holdkeeper.budget SET end_day = '-infinity';
 
@@ -82,4 +85,5 @@ DROP TYPE IF EXISTS holdkeeper.change CASCADE;
 -- Version 1's functions that are gone, or have other arguments.
 DROP FUNCTION IF EXISTS
     holdkeeper.apply, holdkeeper.apply_one, holdkeeper.apply_verdicts, holdkeeper.set_budget, holdkeeper.lock_budgets,
-    holdkeeper.wait_for_budget;
+    holdkeeper.wait_for_budget, holdkeeper.lock_holds, holdkeeper.reach, holdkeeper.answer, holdkeeper.refusal,
+    holdkeeper.over_budget, holdkeeper.unknown_tenant, holdkeeper.without_budget, holdkeeper.without_hold;

@@ -1,0 +1,129 @@
+"""A few connections, shared in order of arrival. A watchdog ends calls that are late, and closes idle connections."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from holdkeeper.db.session import Session
+from holdkeeper.db.threads import PolledSet, in_background
+
+WATCH_SECONDS = 0.05
+# The last connection stays longer than the longest gap between a lease's renewals, so a renewal never needs a new one.
+_IDLE_SECONDS = 5
+_LAST_IDLE_SECONDS = 30
+# If no connection comes back in this time, they have gone silent or are stuck, and one more is opened.
+_STUCK_SECONDS = 1
+_REOPEN_SECONDS = 1  # after the server has refused a connection, while others still work
+
+
+class Pool:
+    """At most `size` connections, besides those that are lent as extra ones for work that may wait long."""
+
+    def __init__(self, connect: Callable[[float], Session], size: int) -> None:
+        self._connect = connect
+        self._size = size
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._queue: deque[object] = deque()  # one place for each caller that waits
+        self._opening = 0
+        self._refused_at = -math.inf
+        self._is_closed = False
+        self._watched = PolledSet("watchdog", WATCH_SECONDS, self._watch)
+        self.idle: list[Session] = []  # the most recently used is last, and is lent first
+        self.lent: dict[Session, bool] = {}  # whether each is an extra one
+
+    def lend(self, deadline: float, is_extra: bool) -> Session:
+        """Raises the error of connecting, or TimeoutError."""
+        with self._lock:
+            session = self.idle.pop() if self.idle and not self._queue else self._wait_for_one(deadline, is_extra)
+            session.deadline = deadline
+            self.lent[session] = is_extra
+            return session
+
+    def take_back(self, session: Session) -> None:
+        with self._lock:
+            self.lent.pop(session, None)
+            is_kept = session.is_reusable and not self._is_closed
+            if is_kept:
+                session.idle_since = time.monotonic()
+                self.idle.append(session)
+            if self._queue:
+                self._changed.notify_all()
+        if not is_kept:
+            self._close(session)
+
+    def close_idle(self) -> None:
+        with self._lock:
+            idle, self.idle = self.idle, []
+        for session in idle:
+            self._close(session)
+
+    def close(self) -> None:
+        """Close the idle connections now, and those in use when they come back."""
+        self._is_closed = True
+        self.close_idle()
+
+    def _wait_for_one(self, deadline: float, is_extra: bool) -> Session:
+        """Take whichever comes first: one that comes back, or a new one. A full server then delays nobody for long."""
+        place, began = object(), time.monotonic()
+        opening: Future[None] | None = None
+        self._queue.append(place)
+        try:
+            while not (self.idle and self._queue[0] is place):
+                now = time.monotonic()
+                failure = opening.exception() if opening and opening.done() else None
+                if failure and (not self.lent or now >= deadline):
+                    raise failure
+                if now >= deadline:
+                    raise TimeoutError
+                if opening and opening.done() and not failure:
+                    opening = None  # an earlier caller took it
+                if not opening and not self.idle and self._may_open(now, is_extra or now > began + _STUCK_SECONDS):
+                    opening = self._open(deadline - now)
+                self._changed.wait(min(deadline - now, _STUCK_SECONDS / 4))
+            return self.idle.pop()
+        finally:
+            self._queue.remove(place)
+            self._changed.notify_all()
+
+    def _may_open(self, now: float, beyond_size: bool) -> bool:
+        if self.lent and now < self._refused_at + _REOPEN_SECONDS:
+            return False
+        return beyond_size or self._opening + sum(not is_extra for is_extra in self.lent.values()) < self._size
+
+    def _open(self, timeout: float) -> Future[None]:
+        """One that comes late is kept, or short attempts would never get past a first host that is silent."""
+
+        def open_one() -> None:
+            session = self._connect(timeout)
+            self._watched.add(session)
+            self.take_back(session)
+
+        def on_done(done: Future[None]) -> None:
+            with self._lock:
+                self._opening -= 1
+                if done.exception():
+                    self._refused_at = time.monotonic()
+                self._changed.notify_all()
+
+        opening = in_background("connect", open_one)
+        self._opening += 1
+        opening.add_done_callback(on_done)
+        return opening
+
+    def _watch(self, session: Session, now: float) -> None:
+        with self._lock:
+            if session in self.lent:
+                session.abort_if_late(now)
+            elif session in self.idle:
+                is_last = session is self.idle[-1] and not any(not is_extra for is_extra in self.lent.values())
+                if now > session.idle_since + (_LAST_IDLE_SECONDS if is_last else _IDLE_SECONDS):
+                    self.idle.remove(session)
+                    self._close(session)
+
+    def _close(self, session: Session) -> None:
+        self._watched.discard(session)
+        session.close()

@@ -1,0 +1,124 @@
+-- The two ways in: a batch that commits by itself, and one call in the caller's transaction.
+
+-- Each write begins here. A migration locks the table that this reads, so the write waits before any of the logic that
+-- the migration replaces has begun.
+-- `client_version` is the schema version that the caller was written for; a caller of version 1 states none. An older
+-- client could mistake a newer status for a success, and may have connected before the upgrade, so each write checks.
+CREATE OR REPLACE FUNCTION holdkeeper.admit(client_version integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF client_version < (SELECT oldest_client FROM holdkeeper.installation WHERE only_row) THEN
+        RAISE 'a newer release has migrated this database; upgrade holdkeeper';
+    END IF;
+    RETURN true;
+END $$;
+
+-- Applies a batch of calls on money, and returns an array of their answers.
+CREATE OR REPLACE FUNCTION holdkeeper.apply(
+    batch json, lock_wait_ms integer, wait_for text DEFAULT NULL, client_version integer DEFAULT 1,
+    takes_turn boolean DEFAULT false
+) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    ignored boolean := holdkeeper.admit(client_version);
+BEGIN
+    RETURN holdkeeper.apply_calls(batch, lock_wait_ms, wait_for, takes_turn);
+END $$;
+
+-- Applies one call on settings, and returns its answer.
+CREATE OR REPLACE FUNCTION holdkeeper.configure(call json, lock_wait_ms integer, client_version integer) RETURNS json
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN holdkeeper.set_budget(
+        call ->> 'tenant', (call -> 'settings')::jsonb, call ->> 'reference', call ->> 'actor', lock_wait_ms,
+        (call ->> 'not_after')::double precision, client_version);
+END $$;
+
+CREATE SEQUENCE IF NOT EXISTS holdkeeper.flushes;
+
+-- Makes this transaction's commit wait until all that was committed before it is on disk, and on a synchronous standby.
+-- A commit waits only if its transaction has written to the log, and setting a sequence is the cheapest such write.
+-- Nothing but a cancel ends a wait for a standby, and some proxies pass none on. So each `sender` has one such wait at
+-- a time: its retries give up here instead of piling up in the server.
+CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+BEGIN
+    -- A wait that is cancelled ends with only a warning, which the client must get.
+    RETURN set_config('client_min_messages', 'warning', true) IS NOT NULL
+       AND (sender IS NULL OR pg_advisory_xact_lock(1752132709, sender) IS NOT NULL)
+       AND setval('holdkeeper.flushes', 1) = 1 AND holdkeeper.commit_durably();
+END $$;
+
+-- A batch from a client: `kind` is money, verdicts, or settings (one call). It commits without waiting, which frees its
+-- locks, and only then waits for the disk. The log is sequential, so the batch is durable before the answers are sent,
+-- and so is all that it saw. No lock waits for a disk, a standby or a client, and batches share their flushes.
+-- A procedure that commits cannot have its owner's rights, so this runs with its caller's.
+CREATE OR REPLACE PROCEDURE holdkeeper.submit(
+    kind text, calls json, wait_for text, client_version integer, sender integer, INOUT answers json DEFAULT NULL
+) LANGUAGE plpgsql AS $$
+DECLARE
+    lock_wait_ms CONSTANT integer := CASE WHEN wait_for IS NULL THEN 5 ELSE 250 END;
+    ignored text;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- or whoever waits for a lock would fail on winning it
+    END IF;
+    -- Its client may have gone, so any other wait ends by itself too.
+    ignored := set_config('lock_timeout', '2s', true) || set_config('synchronous_commit', 'off', true);
+    IF kind = 'money' THEN
+        answers := holdkeeper.apply(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
+    ELSIF kind = 'verdicts' THEN
+        answers := holdkeeper.apply_verdicts(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
+    ELSE
+        answers := json_build_array(holdkeeper.configure(calls -> 0, lock_wait_ms, client_version));
+    END IF;
+    COMMIT;
+    ignored := holdkeeper.flush(sender);
+    COMMIT;
+END $$;
+
+-- Waits, with no limit of its own, for the row that a `busy` answer names.
+CREATE OR REPLACE FUNCTION holdkeeper.wait_after(busy json) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF busy ->> 'message' IS NOT NULL THEN
+        PERFORM FROM holdkeeper.budget WHERE tenant_id = busy ->> 'message' FOR NO KEY UPDATE;
+    ELSIF busy ->> 'hold_id' IS NOT NULL THEN
+        PERFORM FROM holdkeeper.hold WHERE id = (busy ->> 'hold_id')::uuid FOR NO KEY UPDATE;
+    ELSE
+        PERFORM pg_sleep(0.02);
+    END IF;
+END $$;
+
+-- One call in the caller's transaction. If a row is locked, it lets go of all that it has locked, waits for that row
+-- alone, and tries again.
+CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json, client_version integer DEFAULT 1) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    has_other_locks CONSTANT boolean := pg_current_xact_id_if_assigned() IS NOT NULL;
+    lock_wait_ms integer := 0;
+    answer json;
+    ignored boolean := holdkeeper.commit_durably();
+BEGIN
+    LOOP
+        BEGIN
+            IF answer IS NOT NULL THEN
+                PERFORM holdkeeper.wait_after(answer);
+                lock_wait_ms := 50;
+            END IF;
+            answer := CASE WHEN call ->> 'op' = 'set_budget' THEN holdkeeper.configure(call, lock_wait_ms, client_version)
+                           ELSE holdkeeper.apply(json_build_array(call), lock_wait_ms, NULL, client_version) -> 0 END;
+            IF answer ->> 'status' <> 'busy' THEN
+                RETURN answer;
+            END IF;
+            RAISE SQLSTATE 'HK001';
+        EXCEPTION
+            WHEN SQLSTATE 'HK001' THEN NULL;
+            -- PostgreSQL can pick a call that only stood in the queue between two others.
+            WHEN deadlock_detected THEN
+                IF has_other_locks THEN
+                    RAISE;
+                END IF;
+        END;
+    END LOOP;
+END $$;
