@@ -41,6 +41,7 @@ def ledger(ledger_url: str) -> Iterator[Ledger]:
 
 def lapse(ledger: Ledger | AsyncLedger, hold_id: UUID | str) -> None:
     """End an open hold's lease now, so that the next `run_tick()` expires it."""
+    ledger._gives_grace = False
     if not ledger._database.rows(
         """UPDATE holdkeeper.holds SET expires_at = holdkeeper.clock() - interval '1 ms'
            WHERE hold_id = %s AND state = 'held' AND expires_at IS NOT NULL RETURNING hold_id""",
@@ -54,6 +55,7 @@ def set_clock(ledger: Ledger | AsyncLedger, at: datetime | None) -> None:
     """Stop the database's clock at `at`, or with None let it run again. Only the schema's owner can."""
     if at is not None and at.utcoffset() is None:
         raise InvalidInput("The clock needs a datetime with a time zone.")
+    ledger._gives_grace = False
     reading = "pg_catalog.clock_timestamp()" if at is None else f"'{at.isoformat()}'::timestamptz"
     statement = sql.SQL("CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql VOLATILE AS {}")
 

@@ -4,12 +4,15 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from decimal import Decimal
 
+import pytest
 from support import Daemon, environment, frozen, holdkeeper, migrated, sql, wait_until
 from support.daemons import count_records
 from support.holds import seed, states
+from support.sweeping import chain, tick
 
 from holdkeeper import Ledger
 from holdkeeper.testing import lapse
@@ -109,3 +112,17 @@ def test_no_tick_follows_a_grace_that_spared_nothing(url):
         daemon.wait_for("expiry_tick_complete")
         wait_for_contact(url, 7)
     assert len(daemon.events("expiry_tick_complete")) == 1
+
+
+@pytest.mark.parametrize("run", [tick, lambda url: holdkeeper(url, "tick")], ids=["run_tick", "command"])
+def test_a_tick_outside_the_daemon_lets_a_living_worker_renew_first(url, run):
+    with Ledger(url) as ledger, ThreadPoolExecutor() as pool:
+        ledger.set_budget("acme", cap=100)
+        living, dead = (ledger.reserve("acme", 1, ttl=60) for _ in range(2))
+        for hold in (living, dead):
+            lapse(ledger, hold.id)
+        ticking = pool.submit(run, url)
+        wait_until(lambda: chain(url), what="the tick's first write")
+        ledger.heartbeat(living.id)
+        ticking.result()
+    assert states(url) == ["held", "expired"]

@@ -19,6 +19,7 @@ from holdkeeper.db.migrate import migrate as migrate_database
 from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
+from holdkeeper.sweep.grace import wait_out_grace
 from holdkeeper.values import parse_duration, to_text, to_timeout
 
 TickSeconds = Annotated[
@@ -114,12 +115,12 @@ def cost_hold_expiry(
 
 
 def tick(url: Url = None, as_json: Json = False) -> None:
-    """Expire up to 500 lapsed holds, once. Unlike the daemon, this gives leases no grace after an outage."""
+    """Expire up to 500 lapsed holds, once. If a lease has lapsed, its worker first gets 5 s to renew it."""
     from holdkeeper.daemon.logs import send_logs_to
 
     send_logs_to(sys.stderr)
     with open_database(url) as database:
-        done = run_tick(database)
+        done = run_tick(database, wait_out_grace(database))
     report = done.report
     if as_json:
         return print_json(report)

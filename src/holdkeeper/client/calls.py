@@ -64,6 +64,7 @@ def reserve_call(
 
 
 class Calls:
+    _gives_grace = True  # until a test ends a lease or sets the clock
     _actor: str | None = None  # who the audit records name; the database's default is "application"
 
     @operation

@@ -25,6 +25,7 @@ from holdkeeper.policy.reconcile import reconcile_page
 from holdkeeper.policy.reconcilers import Reconciler, prepare
 from holdkeeper.policy.selection import Selection
 from holdkeeper.sweep import run_tick
+from holdkeeper.sweep.grace import wait_out_grace
 from holdkeeper.values import to_hold_id, to_timeout
 
 Block = TypeVar("Block", HoldBlock, AsyncHoldBlock)
@@ -120,8 +121,11 @@ class _Ledger(Calls, Generic[Block]):
 
     @operation
     def run_tick(self) -> Steps[TickReport]:
-        """Expire up to 500 lapsed holds. Unlike the daemon, this gives leases no grace after an outage."""
-        report: TickReport = yield Task(lambda: run_tick(self._database).report)
+        """Expire up to 500 lapsed holds. If a lease has lapsed, its worker first gets 5 s to renew it."""
+        database = self._database
+        report: TickReport = yield Task(
+            lambda: run_tick(database, wait_out_grace(database) if self._gives_grace else "infinity").report
+        )
         return report
 
     @operation

@@ -1,7 +1,4 @@
-"""Write to the database (a "touch") about once a second, and seal what others have written.
-
-An outage lapses the leases of workers that are alive. Unbroken contact is the evidence that they could have renewed.
-"""
+"""Write to the database (a "touch") about once a second, and seal what others have written."""
 
 import os
 import socket
@@ -14,9 +11,8 @@ from holdkeeper.audit.chain import lags, seal
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, error_fields
 from holdkeeper.errors import HoldkeeperError
+from holdkeeper.sweep.grace import Grace
 
-_GRACE_SECONDS = 5
-_LONGEST_GAP_SECONDS = 2
 _TOUCH_TIMEOUT = 5
 
 
@@ -24,8 +20,7 @@ class Contact:
     def __init__(self, state: State) -> None:
         self._state = state
         self._lock = threading.RLock()  # one touch at a time, so that none overtakes or conflicts with another
-        self._unbroken_since = 0.0
-        self._last: tuple[float, datetime] | None = None  # by this machine's clock, and by the database's
+        self.grace = Grace()
         self.is_up = threading.Event()
 
     def touch(self) -> datetime | Literal["-infinity"]:
@@ -36,22 +31,12 @@ class Contact:
             except HoldkeeperError:
                 self.mark_broken()
                 raise
-            now = time.monotonic()
-            # Our clock shows a frozen server. The database's shows that this machine was suspended, or a time jump.
-            if not self._last or max(now - self._last[0], (at - self._last[1]).total_seconds()) > _LONGEST_GAP_SECONDS:
-                self._unbroken_since = now
-            self._last = now, at
             self.is_up.set()
-            return at if self.is_grace_over else "-infinity"
-
-    @property
-    def is_grace_over(self) -> bool:
-        """As far as is known. The next touch may still find a break."""
-        return time.monotonic() - self._unbroken_since >= _GRACE_SECONDS
+            return self.grace.note_write(at)
 
     def mark_broken(self) -> None:
         with self._lock:
-            self._last = None
+            self.grace.note_break()
             self.is_up.clear()
 
     def keep(self) -> None:

@@ -108,5 +108,5 @@ class TickLoop:
         while (left := until - time.monotonic()) > 0:
             if self._state.stop.wait(min(left, 0.25)) or not self._contact.is_up.is_set():
                 return
-            if until_grace_ends and self._contact.is_grace_over:
+            if until_grace_ends and self._contact.grace.is_over:
                 return

@@ -75,8 +75,10 @@ def backlog(database: Database) -> tuple[int, float | None]:
     return row["pending"], row["oldest_pending_seconds"]
 
 
+@_raising_holds_hidden()
 def has_lapsed_leases(database: Database) -> bool:
     """Whether any of those holds is one that a worker can renew."""
     query = """SELECT FROM holdkeeper.holds
                WHERE state = 'held' AND expires_at < at AND ttl_seconds IS NOT NULL AND covered_by IS NULL LIMIT 1"""
+    database.rows("SELECT holdkeeper.needs_callers_rights()")  # it raises if holds are hidden
     return database.kind() == "ledger" and bool(database.rows(query))
