@@ -46,7 +46,7 @@ def test_a_reserve_later_in_its_batch_takes_a_fresh_hold(ledger, connect, send):
     named = {"tenant": "acme", "reference": "job"}
     calls = [named | {"op": "withdraw", "hold_id": first["hold_id"]}, named | {"op": "reserve", "amount": 2}]
     _, fresh = apply(connect(autocommit=True), calls)
-    assert (fresh["status"], fresh["hold_id"]) == ("ok", ledger.find("acme", "job").id)
+    assert (fresh["status"], fresh["hold_id"]) == ("ok", str(ledger.find("acme", "job").id))
     assert figures(ledger) == (0, 2, 98)
 
 

@@ -1,2 +1,2 @@
 -- Version 1's functions that have other arguments.
-DROP FUNCTION IF EXISTS holdkeeper.wait_for_budgets;
+DROP ROUTINE IF EXISTS holdkeeper.wait_for_budgets, holdkeeper.sweep;
