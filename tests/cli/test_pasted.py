@@ -20,8 +20,8 @@ def ledger(url):
 
 @pytest.fixture
 def policy(tmp_path):
-    (tmp_path / "keep.sql").write_text("SELECT 'keep', NULL")
-    return tmp_path / "keep.sql"
+    (tmp_path / "release.sql").write_text("SELECT 'release', NULL")
+    return tmp_path / "release.sql"
 
 
 def test_only_the_ends_are_trimmed_and_joiners_stay():
@@ -45,7 +45,7 @@ def test_budget_commands_reach_the_real_budget(ledger, url):
 
 def test_hold_commands_reach_the_real_hold(ledger, url):
     first, second = (ledger.reserve("acme", 5, ttl=None, reference=f"job:{n}") for n in (1, 2))
-    assert len(holdkeeper_json(url, "holds", "list", "--tenant", padded("acme"), "--prefix", padded("job:"))) == 2
+    assert len(holdkeeper_json(url, "holds", "list", "--tenant", padded("acme"))) == 2
     assert holdkeeper_json(url, "holds", "show", padded("job:1"), "--tenant", padded("acme"))["id"] == str(first.id)
     assert holdkeeper_json(url, "holds", "show", padded(second.id))["reference"] == "job:2"
     assert holdkeeper_json(url, "holds", "release", padded(second.id))["state"] == "refunded"
@@ -62,7 +62,7 @@ def test_a_name_that_exists_exactly_is_kept(ledger, url):
     assert (ledger.balance("acme").cap, ledger.balance("acme ").cap) == (100, 7)
     assert holdkeeper_json(url, "holds", "show", "job ")["reference"] == "job "
     assert [hold["reference"] for hold in holdkeeper_json(url, "holds", "list", "--prefix", "job ")] == ["job "]
-    assert holdkeeper_json(url, "holds", "list", "--prefix", " ") == []
+    assert holdkeeper_json(url, "holds", "list", "--prefix", "jo ") == []
 
 
 def test_the_replay_of_a_call_with_an_untrimmed_reference_moves_no_money(ledger, url):
@@ -84,16 +84,21 @@ def test_another_budgets_untrimmed_reference_does_not_turn_a_replay_into_a_secon
     assert holdkeeper_json(url, "budget", "grant", "wallet", "10", "--reference", "r ")["replayed"]
 
 
-def test_policy_commands_trim_a_prefix_and_say_so(ledger, url, policy):
-    ledger.reserve("acme", 1, ttl=None, reference="job:1")
-    ledger.reserve("acme", 1, ttl=None, reference="task 1")
-    filters = ["--prefix", padded("job:"), "--tenant", padded("acme")]
-    done = holdkeeper(url, "reconcile", "--policy", policy, "--older-than", "0", *filters)
-    assert "Examined 1:" in done.stdout
-    assert "so 'job:' is used" in done.stderr
+def test_a_prefix_is_taken_as_typed_so_that_it_reaches_no_other_holds(ledger, url, policy):
+    hold = ledger.reserve("acme", 1, ttl=None, reference="jobs:1")
+    filters = ["--prefix", "job ", "--tenant", padded("acme"), "--older-than", "0"]
+    assert "Examined 0:" in holdkeeper(url, "reconcile", "--policy", policy, *filters, "--apply").stdout
 
-    with Daemon(url, "--policy", padded(f"job: = {policy}"), "--policy", f"task ={policy}") as daemon:
-        wait_until(lambda: sql(url, "SELECT prefix FROM holdkeeper.policy ORDER BY 1") == [("job:",), ("task ",)])
+    with Daemon(url, "--policy", f"job ={padded(policy)}", "--older-than", "0") as daemon:
+        wait_until(lambda: sql(url, "SELECT prefix FROM holdkeeper.policy") == [("job ",)])
         daemon.stop()
-    assert holdkeeper_json(url, "policy", "drop", padded("job:")) == {"dropped": "job:"}
-    assert holdkeeper_json(url, "policy", "drop", "task ") == {"dropped": "task "}
+    assert ledger.get(hold.id).state == "held"
+    holdkeeper(url, "policy", "drop", "job  ", expect=1)
+    assert holdkeeper_json(url, "policy", "drop", "job ") == {"dropped": "job "}
+
+
+def test_a_tenant_that_is_only_padding_does_not_stand_for_all(ledger, url, policy):
+    hold = ledger.reserve("acme", 1, ttl=None)
+    done = holdkeeper(url, "reconcile", "--policy", policy, "--older-than", "0", "--tenant", " ", "--apply")
+    assert "Examined 0:" in done.stdout
+    assert ledger.get(hold.id).state == "held"

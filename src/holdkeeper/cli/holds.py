@@ -50,7 +50,7 @@ def list_holds(
 ) -> None:
     """Open holds, oldest first, with what will close each."""
     with open_database(url) as database:
-        tenant, prefix = pasted.tenant(database, tenant), pasted.prefix(database, prefix)
+        tenant = pasted.tenant(database, tenant)
         wanted = None if state is State.ALL else state.value
         found = holds.list_holds(database, tenant=tenant, state=wanted, prefix=prefix, limit=limit + 1)
     if as_json:

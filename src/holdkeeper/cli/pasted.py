@@ -1,6 +1,8 @@
-"""Trim what people paste. A name may really have a space at an end, so one that exists exactly as given is kept."""
+"""Trim what people paste. A name may really have a space at an end, so one that exists exactly as given is kept.
 
-import sys
+A prefix is never trimmed: the shorter one would match other holds, whose money a policy could then release.
+"""
+
 from typing import TypeVar
 
 from holdkeeper.db.connection import Database
@@ -38,18 +40,6 @@ def refund_reference(database: Database, text: Text, hold_id: str) -> Text:
     query = """SELECT FROM holdkeeper.receipt WHERE reference = %(text)s AND op = 'refund'
                AND tenant_id = (SELECT tenant FROM holdkeeper.holds WHERE hold_id = %(hold_id)s)"""
     return _trim_unless_found(database, text, query, hold_id=to_hold_id(hold_id))
-
-
-def prefix(database: Database, text: Text) -> Text:
-    """A shorter prefix matches more holds, so this says when it trims, and never makes the one that matches all."""
-    if not trim(text):
-        return text
-    query = """SELECT FROM holdkeeper.policy WHERE prefix = %(text)s
-               UNION ALL SELECT FROM holdkeeper.holds WHERE starts_with(reference, %(text)s)"""
-    chosen = _trim_unless_found(database, text, query)
-    if chosen != text:
-        print(f"No hold or policy has the prefix {text!r}, so {chosen!r} is used.", file=sys.stderr)
-    return chosen
 
 
 def _trim_unless_found(database: Database, text: Text, query: str, **params: object) -> Text:

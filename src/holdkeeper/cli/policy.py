@@ -43,7 +43,7 @@ def reconcile(
     outcomes: list[Outcome] = []
     costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:
-        selection = Selection(age, pasted.tenant(database, tenant), pasted.prefix(database, prefix))
+        selection = Selection(age, pasted.tenant(database, tenant), prefix)
         policy = prepare(pasted.trim(reconciler), database, seconds)
         task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
 
@@ -103,7 +103,6 @@ def drop(
 ) -> None:
     """End a prefix's cover, so that its holds expire by their leases again."""
     with open_database(url) as database:
-        prefix = pasted.prefix(database, prefix)
         cover.drop(database, prefix, force=force)
     if as_json:
         print_json({"dropped": prefix})

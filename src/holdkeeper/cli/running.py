@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -14,7 +13,7 @@ from holdkeeper.cli.options import Json, Url, open_database
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
-from holdkeeper.db.connection import Database
+from holdkeeper.db.migrate import MigrationReport
 from holdkeeper.db.migrate import migrate as migrate_database
 from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
@@ -33,8 +32,6 @@ Policies = Annotated[
 OlderThan = Annotated[str, typer.Option(metavar="DURATION", help="Ask policies only about holds older than this.")]
 PolicyTimeout = Annotated[str, typer.Option(metavar="DURATION", help="How long a policy may take for one hold.")]
 Roles = list[str] | None
-
-_PREFIX_LOOKUP_SECONDS = 3  # a daemon has 5 s to stop after a signal
 
 
 def demo() -> None:
@@ -64,7 +61,7 @@ def dev(
         for variable in sorted({"DATABASE_URL", url_variable()}):
             print(f"export {variable}={server.url}", flush=True)
             os.environ[variable] = server.url  # for policies
-        Daemon(server.url, _with_prefixes_trimmed(server.url, chosen), sys.stdout).run(received)
+        Daemon(server.url, chosen, sys.stdout).run(received)
 
 
 def migrate(
@@ -73,17 +70,28 @@ def migrate(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Install or upgrade the schema. Safe to repeat, and from several nodes at once."""
+    """Install, upgrade or repair the schema. Safe to repeat, and from several nodes at once."""
     with open_database(url) as database:
         report = migrate_database(database, grant_app=grant_app or (), grant_daemon=grant_daemon or ())
     if as_json:
         return print_json(report)
-    what = "the ledger" if report.kind == "ledger" else "the sweeper and audit chain for a gateway's tables"
-    say(f"{'Installed' if report.changed else 'Up to date:'} {what}, schema version {report.version}.")
+    say(_what_migrate_did(report))
     for kind, roles in (("an application", grant_app), ("a daemon", grant_daemon)):
         for role in roles or ():
             say(f"Granted {role} the rights of {kind}.")
     return None
+
+
+def _what_migrate_did(report: MigrationReport) -> str:
+    what = "the ledger" if report.kind == "ledger" else "the sweeper and audit chain for a gateway's tables"
+    if not report.changed:
+        return f"Up to date: {what}, schema version {report.version}."
+    if not report.previous_version:
+        return f"Installed {what}, schema version {report.version}."
+    if report.previous_version < report.version:
+        return f"Upgraded {what} from schema version {report.previous_version} to {report.version}."
+    # Not "Repaired": an index or a trigger that the host has added also leads here.
+    return f"Refreshed {what}, schema version {report.version}; any part that was missing is back."
 
 
 def run(
@@ -99,7 +107,7 @@ def run(
     from holdkeeper.daemon.process import Daemon
 
     chosen = _settings(tick_seconds, catch_up, policies, older_than, policy_timeout)
-    Daemon(url, _with_prefixes_trimmed(url, chosen), sys.stdout).run(received)
+    Daemon(url, chosen, sys.stdout).run(received)
     os._exit(0)  # a thread may still be stuck on the network
 
 
@@ -157,9 +165,3 @@ def _by_prefix(policies: Iterable[tuple[str, str]]) -> dict[str, str]:
         if reconcilers.setdefault(prefix, reconciler) != reconciler:
             raise InvalidInput(f"The prefix {prefix!r} has two policies; give it one.")
     return reconcilers
-
-
-def _with_prefixes_trimmed(url: str | None, chosen: settings.Settings) -> settings.Settings:
-    with Database(url, timeout=_PREFIX_LOOKUP_SECONDS) as database:  # it connects only if there is something to trim
-        trimmed = [(pasted.prefix(database, prefix), reconciler) for prefix, reconciler in chosen.policies.items()]
-    return replace(chosen, policies=_by_prefix(trimmed))
