@@ -25,7 +25,7 @@ SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM h
 
 -- The audit records about budgets, sealed or not, with one for each expiry. `place` gives their order.
 CREATE OR REPLACE VIEW holdkeeper.records AS
-SELECT place, 'epoch'::timestamptz + (ts_ns / 1000 || ' us')::interval AS at, substr(extra ->> 'kind', 4) AS kind,
+SELECT place, 'epoch'::timestamptz + ts_ns / 1000 * interval '1 us' AS at, substr(extra ->> 'kind', 4) AS kind,
        extra ->> 'tenant_id' AS tenant,
        CASE WHEN extra ? 'also' THEN ARRAY(SELECT jsonb_array_elements_text(extra -> 'also')) ELSE '{}' END AS also,
        (extra ->> 'hold_id')::uuid AS hold_id,
