@@ -1,7 +1,7 @@
 """Find what has been dropped from the schema, and put back whatever holds no data.
 
-The migrations are the only statement of what the tables should be. So they are rehearsed in a scratch schema, which is
-read and rolled back.
+Only the migrations say what the tables should be. So they are run in a scratch schema, which is compared with the real
+one and rolled back.
 """
 
 import re

@@ -30,7 +30,7 @@ class Installation:
 
 
 def survey(connection: Connection) -> Installation:
-    # Not to_regclass, which may answer from a cache that is older than the migration just waited for.
+    # Not to_regclass: its cache may not show yet what another migration did while this one waited.
     owners: dict[str, str] = dict(
         connection.execute("SELECT tablename, tableowner FROM pg_tables WHERE schemaname = 'holdkeeper'").fetchall()
     )

@@ -163,7 +163,7 @@ class _Page:
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while locked and time.monotonic() < deadline:
             budget = self._locked_budgets[locked[0].hold.id]
-            if budget is None:  # it is the hold that is locked
+            if budget is None:  # the hold itself is locked, not a budget
                 time.sleep(0.02)
             locked = self.apply(locked[1:] + locked[:1], budget)  # rotated, to wait for each budget in turn
         for verdict in locked:

@@ -1,5 +1,6 @@
 -- What counts against each budget's caps, by quarter of an hour and in its current period, against its charges.
--- Of a charge, that is only how far it raised the lowest cost that its hold has had since.
+-- Give-backs undo a hold's latest charges first. So what is left of its charges up to any one of them is `lowest`, the
+-- lowest cost that the hold has had since, and what is left of that one charge is the rise in `lowest`.
 
 WITH stepped AS (
     SELECT *, sum(amount) OVER in_order AS cost, row_number() OVER in_order AS step

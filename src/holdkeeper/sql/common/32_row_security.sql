@@ -72,8 +72,8 @@ BEGIN
         CASE WHEN is_gateway THEN 'connect as a BYPASSRLS role with SELECT and UPDATE on the table, or ' END);
 END $$;
 
--- A function has one kind of rights, so each step that reads holds gets a copy, NAME_as_owner, which privileges.sql
--- gives the owner's. A wrapper would do too, but it makes a tick several per cent slower.
+-- A function runs with either its caller's rights or its owner's, so each step that reads holds gets a copy,
+-- NAME_as_owner, which privileges.sql makes SECURITY DEFINER. A wrapper would make a tick several per cent slower.
 DO $$
 DECLARE
     step regproc;
