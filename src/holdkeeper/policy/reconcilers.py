@@ -10,7 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Protocol, TypeAlias
 
+from psycopg.conninfo import make_conninfo
+
 from holdkeeper.db.connection import Database
+from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Decision, Hold
 from holdkeeper.policy.sql_policy import SqlPolicy
@@ -45,7 +48,9 @@ def prepare(reconciler: Reconciler, database: Database, timeout: float) -> Polic
     match reconciler:
         case str() | os.PathLike() if os.fspath(reconciler).lower().endswith(".sql"):
             path = Path(reconciler)
-            name, loader = path.name, partial(SqlPolicy, _read_sql(path), database.options, timeout)
+            # The options, unlike the URL, name first the server that answered last.
+            url = SourcedUrl(make_conninfo("", **database.options)).given_in(database.url.source)
+            name, loader = path.name, partial(SqlPolicy, _read_sql(path), url, timeout)
         case str() | os.PathLike():
             name = os.fspath(reconciler)
             if "/" in name or name.partition(":")[0].endswith(".py"):

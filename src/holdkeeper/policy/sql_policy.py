@@ -11,10 +11,10 @@ from typing import Any
 from uuid import UUID
 
 import psycopg
-from psycopg.conninfo import make_conninfo
 
 from holdkeeper.db.connection import Database
 from holdkeeper.db.session import Connection
+from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Decision, Hold, Keep, Release, Settle
 
@@ -39,10 +39,10 @@ class UnusableRows:
 
 
 class SqlPolicy:
-    def __init__(self, query: str, options: Mapping[str, str], timeout: float) -> None:
+    def __init__(self, query: str, url: SourcedUrl, timeout: float) -> None:
         self._query = _PERCENT_SIGNS.sub(_for_driver, query)
         self._timeout = timeout
-        self._database = Database(make_conninfo("", **options), timeout=timeout + 5, retry=False)
+        self._database = Database(url, timeout=timeout + 5, retry=False)
         try:
             self._rows(None, None, UUID(int=0), most_rows=0)
         except InvalidInput:

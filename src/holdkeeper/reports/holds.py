@@ -22,11 +22,7 @@ _HISTORY = """
     SELECT seq, NULL::bigint AS id, ts_ns, extra FROM holdkeeper.audit
     WHERE (extra ->> 'hold_id') COLLATE "C" = %(hold_id)s::text
     UNION ALL
-    SELECT NULL, id, (extract(epoch FROM at) * 1e9)::bigint, jsonb_strip_nulls(jsonb_build_object(
-        'kind', 'ai.' || kind, 'tenant_id', tenant_id, 'actor', actor, 'role', role, 'policy', policy,
-        'tick_id', tick_id, 'amount_usd', amount::text, 'charge_usd', charge::text,
-        'held_change_usd', held_change::text))
-    FROM holdkeeper.audit_pending WHERE hold_id = %(hold_id)s::uuid
+    SELECT NULL, id, ts_ns, extra FROM holdkeeper.unsealed WHERE hold_id = %(hold_id)s::uuid
     ORDER BY seq, id
 """
 
