@@ -35,3 +35,9 @@ def test_an_error_of_the_call_itself_is_final(url):
     with Database(url, timeout=60) as database, pytest.raises(HoldkeeperError, match="check_violation") as failed:
         database.rows(fail_once_with(url, "check_violation"))
     assert not isinstance(failed.value, Unavailable)
+
+
+def test_migrate_is_not_named_as_the_cure_for_a_missing_table_of_the_hosts(url):
+    with Database(url, timeout=60) as database, pytest.raises(HoldkeeperError, match="jobs") as failed:
+        database.rows("SELECT FROM jobs")
+    assert "migrate" not in str(failed.value)

@@ -113,3 +113,35 @@ def test_sql_files_run_in_numeric_order_and_nothing_else_runs(tmp_path):
     ):
         (tmp_path / name).touch()
     assert [file.name for file in numbered_files(tmp_path)] == ["9_first.sql", "10_next.sql", "100_last.sql"]
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["FUNCTION holdkeeper.decide", "PROCEDURE holdkeeper.submit", "VIEW holdkeeper.holds", "TYPE holdkeeper.effect"],
+)
+def test_a_call_that_meets_a_dropped_part_names_the_cure(url, part):
+    sql(url, f"DROP {part} CASCADE")
+    with Ledger(url, timeout=60) as ledger:
+        with pytest.raises(SchemaError, match=r"is missing .*run `holdkeeper migrate`"):
+            ledger.set_budget("acme", cap=10)
+            ledger.get(ledger.reserve("acme", 1, ttl=None).id)
+        ledger.migrate()
+        ledger.set_budget("acme", cap=10)
+        assert ledger.get(ledger.reserve("acme", 1, ttl=None).id).state == "held"
+
+
+def test_the_command_says_whether_it_installed_or_put_back(empty_url):
+    assert holdkeeper(empty_url, "migrate").stdout.startswith("Installed the ledger")
+    assert holdkeeper(empty_url, "migrate").stdout.startswith("Up to date")
+    sql(empty_url, "DROP VIEW cost_ledger")
+    assert holdkeeper(empty_url, "migrate").stdout.startswith("Refreshed the ledger")
+
+
+def test_migrate_brings_row_security_that_was_switched_on_later_to_the_outside_view(postgres):
+    with Site(postgres).grant() as site:
+        if sql(site.owner, "SELECT current_setting('server_version_num')::int < 150000") == [(True,)]:
+            pytest.skip("a view cannot have its reader's rights")
+        seed(site.owner)
+        sql(site.owner, "ALTER TABLE holdkeeper.hold ENABLE ROW LEVEL SECURITY")
+        migrated(site.owner)
+        assert sql(site.app, "SELECT count(*) FROM cost_ledger_hold") == [(0,)]

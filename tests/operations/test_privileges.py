@@ -85,7 +85,9 @@ def assert_rights(site, url, privileged):
     assert sql(site.admin, may_write, [name for name, *_ in relations], role) == []
 
     reads = {f"SELECT * FROM {name}": is_ours or site.kind == "ledger" for name, _, _, is_ours in relations}
-    readable = [read for read, is_ours in reads.items() if privileged and is_ours and not read.endswith(("_seq", "flushes"))]
+    readable = [
+        read for read, is_ours in reads.items() if privileged and is_ours and not read.endswith(("_seq", "flushes"))
+    ]
     assert not_refused(url, reads) == readable
 
     passed = not_refused(url, [call for *_, call in routines])

@@ -58,7 +58,9 @@ def test_the_tick_and_status_name_the_cause_and_a_cure_that_works(site, policy):
     message = assert_tick_fails(site)
     assert ("BYPASSRLS role" in message) == (site.kind == "gateway")
     for url in (site.owner, site.app, site.daemon):
-        assert any(problem.endswith(message) for problem in status(url)["problems"])
+        found = status(url)
+        assert found["pending"] is None
+        assert any(problem.endswith(message) for problem in found["problems"])
 
     sql(site.owner, message.split("`")[1])
     assert status(site.app)["pending"] == 20
@@ -71,7 +73,7 @@ def test_a_daemon_that_cannot_see_the_holds_is_unhealthy_and_shows_no_backlog_of
     with Daemon(gateway.daemon) as daemon:
         assert "Row-level security" in daemon.wait_for("expiry_tick_failed", 2)["error"]
         assert math.isnan(daemon.metrics()["cleanup_holds_pending_gauge"])
-        assert "Unhealthy" in holdkeeper(gateway.daemon, "status", expect=1).stdout
+        assert "Pending holds: unknown." in holdkeeper(gateway.daemon, "status", expect=1).stdout
 
         let_bypass(gateway)
         assert daemon.wait_for("expiry_tick_complete")["holds_succeeded"] == 20
@@ -169,3 +171,11 @@ def test_only_a_daemon_that_can_change_every_hold_may_record_an_expiry_itself(ga
                 sql(url, call)
     assert set(states(gateway.admin)) == {"held"}
     assert chain(gateway.admin, seal=True) == []
+
+
+def test_check_does_not_take_hidden_holds_for_lost_ones(postgres):
+    with Site(postgres).grant() as site:
+        force(site, HIDES)
+        done = holdkeeper(site.app, "check", expect=1)
+        assert "Row-level security hides holds" in done.stderr
+        assert "lost" not in done.stdout

@@ -15,7 +15,7 @@ from support.releases import FROZEN, RELEASES, frozen_site
 from support.roles import Site, administer
 from upgrade.freeze import HOSTS_OWN
 
-from holdkeeper import Ledger, SchemaError
+from holdkeeper import HoldkeeperError, Ledger, SchemaError
 from holdkeeper.db import schema
 from holdkeeper.local.binaries import find_binaries
 from holdkeeper.testing import set_clock
@@ -169,6 +169,10 @@ def test_the_hosts_row_security_still_hides_rows(site):
         "GRANT SELECT ON cost_ledger_hold TO {0}; CREATE POLICY p ON cost_ledger_hold TO {0} USING (state = 'held')"
     )
     administer(site.owner, f"ALTER TABLE cost_ledger_hold ENABLE ROW LEVEL SECURITY; {policy}", site.names["other"])
+    if sql(site.owner, "SELECT current_setting('server_version_num')::int < 150000") == [(True,)]:
+        with pytest.raises(HoldkeeperError, match="needs PostgreSQL 15"):
+            migrated(site.owner)
+        return
     migrated(site.owner)
     assert sql(site.other, "SELECT DISTINCT state FROM cost_ledger_hold") == [("held",)]
 
@@ -201,3 +205,11 @@ def test_an_upgrade_names_a_table_that_an_orm_has_dropped(site):
     with pytest.raises(SchemaError, match=r"lost .*cost_ledger.*backup"):
         migrated(site.owner)
     assert sql(site.owner, "SELECT version FROM holdkeeper.installation") == [(1,)]
+
+
+def test_an_upgrade_names_the_hosts_object_that_is_in_its_way_and_then_says_that_it_upgraded(site):
+    sql(site.owner, "CREATE VIEW my_links AS SELECT holdkeeper.reach('{key}')")
+    with pytest.raises(SchemaError, match=r"view public.my_links depends on function holdkeeper.reach"):
+        migrated(site.owner)
+    sql(site.owner, "DROP VIEW my_links")
+    assert holdkeeper(site.owner, "migrate").stdout.startswith("Upgraded the ledger from schema version 1 to")

@@ -27,7 +27,8 @@ def _print_status(found: health.Status) -> None:
     for warning in found.warnings:
         say(f"Warning: {warning}", "yellow")
     oldest = found.oldest_pending_seconds
-    say(f"Pending holds: {found.pending}" + (f"; the oldest lapsed {format_duration(oldest)} ago." if oldest else "."))
+    pending = "unknown" if found.pending is None else found.pending
+    say(f"Pending holds: {pending}" + (f"; the oldest lapsed {format_duration(oldest)} ago." if oldest else "."))
     if found.audit.relay_in_use:
         say(f"Relay: at seq {found.audit.relay_position}, {found.audit.relay_lag_records} records behind.")
     if found.daemons:

@@ -18,6 +18,11 @@ _TEMPORARY_STATES = (
     "57",  # cancelled, or shutting down
     "58",  # an I/O error
 )
+_MISSING_PART = (
+    psycopg.errors.UndefinedFunction,
+    psycopg.errors.UndefinedObject,  # such as a type
+    psycopg.errors.UndefinedTable,  # or view
+)
 
 
 def connect_failure(error: psycopg.Error, source: str) -> HoldkeeperError:
@@ -45,6 +50,9 @@ def query_failure(error: psycopg.Error) -> HoldkeeperError:
         return Unavailable(f"The database is unavailable ({cause}); try again when it is back.")
     if isinstance(error, psycopg.errors.InvalidSchemaName):
         return SchemaError(NOT_MIGRATED)
+    # A host's own trigger can meet the same errors, and migrate is no cure for those.
+    if isinstance(error, _MISSING_PART) and "holdkeeper." in cause:
+        return SchemaError(f"A part of holdkeeper's schema is missing ({cause}); run `holdkeeper migrate`.")
     if isinstance(error, psycopg.DataError):
         return InvalidInput(f"The database cannot take this value: {cause}.")
     if isinstance(error, psycopg.errors.InsufficientPrivilege):

@@ -50,6 +50,12 @@ def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: 
                     return _migrate(connection, found, roles)
             except (errors.LockNotAvailable, errors.DeadlockDetected):
                 time.sleep(_PAUSE_SECONDS)
+            except errors.DependentObjectsStillExist as error:
+                dependents = "; ".join((error.diag.message_detail or str(error)).splitlines())
+                raise SchemaError(
+                    f"Nothing was migrated, since an object of yours uses a part that must be replaced ({dependents}); "
+                    "drop that object, migrate, and create it again."
+                ) from error
     raise Unavailable("An open transaction is using the ledger, so nothing was migrated; end it, then migrate again.")
 
 
@@ -122,18 +128,18 @@ def _update_tables(connection: Connection, scripts: Scripts, version: int) -> No
 
 
 def _stop_traffic(connection: Connection, host: str) -> None:
-    """Lock what calls and reads lock first. Those in progress then end, and new ones wait with no lock of their own."""
+    """Take the locks that calls and reads begin with, so that they wait without holding one that we need."""
     connection.execute("LOCK TABLE holdkeeper.installation")
     views = """SELECT format('%%I.%%I', schemaname, viewname) FROM pg_views
                WHERE (schemaname = 'holdkeeper' OR schemaname = %s AND viewname IN ('cost_ledger', 'cost_ledger_hold'))
                  AND viewowner = current_user"""
     for (view,) in connection.execute(views, [host]).fetchall():
-        # This changes nothing. LOCK would take the view's tables too, while readers of other views still wait for them.
+        # This only locks the view. LOCK would lock its tables too, and deadlock with readers of the other views.
         connection.execute(f"ALTER VIEW {view} OWNER TO CURRENT_USER")
 
 
 def _fingerprint(connection: Connection, scripts: Scripts) -> str:
-    """Of this release's SQL, and of the names of all that the schema has."""
+    """A hash of this release's SQL and of the names of the schema's parts. It changes when either does."""
     contents = scripts.logic(), scripts.privileges(), present_parts(connection, scripts.host)
     return hashlib.sha256(ascii(contents).encode()).hexdigest()
 

@@ -11,6 +11,7 @@ from holdkeeper.audit.record import Head, Record
 from holdkeeper.audit.verify import Verification, verify
 from holdkeeper.db.connection import Database
 from holdkeeper.db.scripts import FOLDER, numbered_files
+from holdkeeper.sweep import require_visible_holds
 
 _MOST_SECONDS = 24 * 3600
 _MOST_LISTED = 100  # from each comparison
@@ -33,6 +34,7 @@ def check(database: Database, watch: Callable[[Iterable[Record], Head], Iterable
     if database.kind() == "ledger":
         budgets = database.rows("SELECT count(*) FROM holdkeeper.budget")[0]["count"]
         if chain.ok:  # sums over a broken chain would prove nothing
+            require_visible_holds(database)  # or hidden holds would be reported as lost
             problems = _mismatches(database)
     return Check(not problems, problems, chain, budgets)
 

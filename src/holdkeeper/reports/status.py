@@ -21,7 +21,7 @@ _REPEATED = 2
 @dataclass(slots=True)
 class Status:
     healthy: bool
-    pending: int
+    pending: int | None  # None if row-level security hides the holds
     oldest_pending_seconds: float | None
     daemons: list[dict[str, Any]]
     policies: list[dict[str, Any]]
@@ -38,7 +38,7 @@ def status(database: Database) -> Status:
            WHERE seen_at > at - make_interval(secs => %s) ORDER BY started_at""",
         [_GONE_SECONDS],
     )
-    found = Status(True, 0, None, daemons, [], lags(database))
+    found = Status(True, None, None, daemons, [], lags(database))
     can_read_ledger = database.kind() == "ledger"
     try:
         found.pending, found.oldest_pending_seconds = backlog(database)

@@ -1,9 +1,9 @@
--- Lists the parts of a schema for `migrate`, which compares them with what should be there. Those that migrations make
--- come with the statement that makes them, and `place` orders those statements. PostgreSQL locks a table to spell out
--- its definitions, so they are read only when asked for.
+-- Lists the parts of a schema for `migrate`, which compares them with what should be there. A part that a migration makes
+-- has a `definition`, the statement that makes it, and `place` orders those statements. Reading a definition locks its
+-- table, so they are complete only when `definitions` is true.
 
 WITH relation AS (
-    SELECT oid, relname, relkind FROM pg_class
+    SELECT oid, relname, relkind, relrowsecurity FROM pg_class
     WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)
        OR relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(host)s)
           AND relkind = 'v' AND relname IN ('cost_ledger', 'cost_ledger_hold')
@@ -34,6 +34,8 @@ WHERE NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, conindid) = (indrel
 UNION ALL
 SELECT 'trigger', relname, tgname, NULL, NULL
 FROM relation JOIN pg_trigger ON tgrelid = relation.oid WHERE NOT tgisinternal AND tgenabled <> 'D'
+UNION ALL
+SELECT 'row security', relname, '', NULL, NULL FROM relation WHERE relrowsecurity  -- the outside views must follow it
 UNION ALL
 SELECT 'function', '', proname || '/' || pronargs, NULL, NULL
 FROM pg_proc WHERE pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = %(schema)s)

@@ -76,9 +76,13 @@ def backlog(database: Database) -> tuple[int, float | None]:
 
 
 @_raising_holds_hidden()
+def require_visible_holds(database: Database) -> None:
+    database.rows("SELECT holdkeeper.needs_callers_rights()")
+
+
 def has_lapsed_leases(database: Database) -> bool:
-    """Whether any of those holds is one that a worker can renew."""
+    """Whether any hold that a tick would expire has a lease that its worker could still renew."""
     query = """SELECT FROM holdkeeper.holds
                WHERE state = 'held' AND expires_at < at AND ttl_seconds IS NOT NULL AND covered_by IS NULL LIMIT 1"""
-    database.rows("SELECT holdkeeper.needs_callers_rights()")  # it raises if holds are hidden
+    require_visible_holds(database)
     return database.kind() == "ledger" and bool(database.rows(query))
