@@ -22,14 +22,12 @@ def in_flight(ledger):
 
 def together(ledger, proxy, calls):
     """Queue these behind calls that are held up, so that they make one batch. Return their futures."""
-    with ledger._database.connection(60), ledger._database.connection(60):
-        pass  # so that two are open
+    batcher, pool = ledger._engine().batcher, ledger._database.pool
     proxy.silence()
-    for count in (1, 2):  # the first is sent by its own thread, and the second by the lane's
-        start(ledger.adjust, "acme", 0)
-        wait_until(lambda count=count: len(ledger._database.pool.lent) == count)
+    start(ledger.adjust, "acme", 0)  # with no connection at hand, even a lone call goes through the lane
+    wait_until(lambda: pool._queue)
     futures = [start(call) for call in calls]
-    wait_until(lambda: len(ledger._engine().batcher._calls.tickets) == len(calls))
+    wait_until(lambda: len(batcher._calls.tickets) == len(calls))
     proxy.heal()
     return futures
 
@@ -144,6 +142,21 @@ def test_the_queue_is_bounded(url, proxy):
     assert 10_000 <= served <= 10_256
 
 
+def test_estimates_that_wait_for_a_locked_budget_are_bounded_and_crowd_out_no_other(connect, url, monkeypatch):
+    monkeypatch.setattr("holdkeeper.client.batcher.MOST_QUEUED", 5)
+    ledger = connect(timeout=120)
+    ledger.set_budget("free", cap=1)
+    with locked(url, "acme"):
+        calls, tickets = [], ledger._engine().batcher._open
+        while not any(call.done() for call in calls):
+            assert len(calls) < 100
+            calls.append(start(ledger.reserve, "acme", 1, ttl=60))
+            wait_until(lambda: calls[-1].done() or sum(bool(t.waited_for) for t in tickets) == len(calls))
+        assert "5 calls are waiting" in str(calls.pop().exception())
+        assert ledger.reserve("free", 1, ttl=60).state == "held"
+    assert {call.result().state for call in calls} == {"held"}
+
+
 SPENDER = """
     async def spend(ledger, tenant, times):
         for _ in range(times):
@@ -187,7 +200,7 @@ def test_a_call_that_waits_for_a_lock_wins_it_on_a_serializable_server(connect, 
         other.execute("SELECT holdkeeper.reserve('acme', 8, NULL, 'other')")
         reserving = start(ledger.reserve, "acme", "0.5", ttl=60, reference="100% 'it' \\ %s", metadata={"é": [1]})
         changing = start(ledger.set_budget, "acme", cap=10)
-        wait_until(lambda: waiters(url) == 2)
+        wait_until(lambda: waiters(url) and in_flight(ledger) == 2)
     assert changing.result().cap == 10
     taken, found = reserving.result(), ledger.find("acme", "100% 'it' \\ %s")
     assert (found.id, found.held_at, found.metadata) == (taken.id, taken.held_at, {"é": [1]})

@@ -247,17 +247,18 @@ def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_
                 hold.note("1.50")
                 yield
 
-        batcher, collected_on = ledger._engine().batcher, []
+        lane, collected_on = ledger._engine().batcher._calls, []
 
-        def collect_and_send(*args, send=batcher._send):
+        def collect_and_send(*args, send=lane._send):
             collected_on.append(threading.current_thread())
             gc.collect()
-            send(*args)
+            return send(*args)
 
         cycle = [stream()]
         next(cycle[0])
         cycle.append(cycle)
-        monkeypatch.setattr(batcher, "_send", collect_and_send)
+        monkeypatch.setattr(lane, "_send", collect_and_send)
+        ledger._database.pool.close_idle()  # so that the next call goes through the lane
         del cycle
         ledger.adjust("acme", 1)
     assert collected_on

@@ -114,8 +114,9 @@ def test_lapsed_is_true_while_the_last_confirmed_renewal_is_older_than_the_ttl(c
 
 
 def test_a_renewal_counts_from_when_it_was_sent_and_a_settled_hold_is_not_lapsed(ledger, url):
-    late = """RETURN QUERY SELECT * FROM holdkeeper.real_apply(batch, wait_ms, stuck, client_version);
-              PERFORM pg_sleep(1.05)"""
+    late = """batch := holdkeeper.real_apply(batch, wait_ms, stuck, client_version);
+              PERFORM pg_sleep(1.05);
+              RETURN batch"""
     with answering(url, late), ledger.hold("acme", 10, ttl=1) as hold:
         assert hold.lapsed
         wait_for_renewals(url, hold.id)

@@ -37,7 +37,7 @@ def all_fail_on_time(ledger, hold):
     attempts = [
         start(attempt, ledger.reserve, "acme", 1, ttl=None, metadata={"model": "m"}),
         start(attempt, ledger.settle, hold.id, 7),
-        start(attempt, ledger.adjust, "acme", 2),
+        start(attempt, ledger.adjust, "acme", 2, reference="fee"),
         start(attempt, ledger.set_budget, "acme", cap=50),
         start(attempt, ledger.balance, "acme"),
         start(attempt, ledger.get, hold.id),
@@ -187,7 +187,7 @@ def test_a_reserve_is_served_after_the_clients_clock_and_the_servers_have_parted
     ledger = connect(timeout=3)
     ledger.balance("acme")
     [session] = ledger._database.pool.idle
-    session._server_lead -= 3600  # as after the client's machine has slept
+    session._server_clock_offset -= 3600  # as after the client's machine has slept
     assert ledger.reserve("acme", 1, ttl=60).state == "held"
 
 

@@ -1,12 +1,13 @@
 """A cost that the database has not confirmed is sent until it is, or else logged as the call that repeats it."""
 
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 from support import holdkeeper, sql, wait_until
-from support.clients import answering, cut_off, finished, program, start, totals
+from support.clients import answering, cut_off, finished, locked, program, start, totals
 from support.holds import states
 
 from holdkeeper import Conflict, HoldkeeperError, Ledger, SchemaError, Unavailable, UnknownTenant
@@ -26,6 +27,11 @@ def errors_of(*calls):
     errors = [future.exception() for future in [start(*call) for call in calls]]
     assert all(isinstance(error, HoldkeeperError) for error in errors), errors
     return errors
+
+
+def adjust(ledger, tenant, amount, **options):
+    """One that is kept, since it has a reference of its caller's."""
+    return ledger.adjust(tenant, amount, reference=uuid4().hex, **options)
 
 
 def failing(url, condition):
@@ -54,7 +60,7 @@ def test_a_cost_that_raised_is_sent_until_it_is_taken_and_counts_once(connect, p
     first, second = (connect().reserve("acme", 10, ttl=None) for _ in range(2))
     ledger = connect(proxy.url, timeout=1)
     with {"outage": outage(proxy), "newer_schema": newer_schema(url)}.get(fault) or failing(url, fault):
-        errors = errors_of((ledger.settle, first.id, 7), (ledger.progress, second.id, 2), (ledger.adjust, "acme", 1))
+        errors = errors_of((ledger.settle, first.id, 7), (ledger.progress, second.id, 2), (adjust, ledger, "acme", 1))
         assert totals(url) == (0, 20)
     assert "goes on sending ledger.adjust(tenant='acme', amount='1', reference=" in errors[2].__notes__[0]
     for error in errors * is_repeated:
@@ -69,7 +75,7 @@ def test_a_cost_outlasts_a_rotated_password(connect, url):
     sql(url, f"""CREATE ROLE "{role}" LOGIN SUPERUSER PASSWORD 'new'""")
     ledger = connect(re.sub("//[^/]*@", f"//{role}:old@", url))
     with pytest.raises(HoldkeeperError, match="password"):
-        ledger.adjust("acme", 7)
+        adjust(ledger, "acme", 7)
     sql(url, f"""ALTER ROLE "{role}" PASSWORD 'old'""")
     wait_until(lambda: totals(url) == (7, 0))
 
@@ -78,7 +84,7 @@ def test_a_refused_call_an_estimate_and_a_grant_are_not_sent_again(connect, prox
     direct, ledger = connect(), connect(proxy.url, timeout=1)
     direct.set_budget("credit", prepaid=True)
     with pytest.raises(UnknownTenant):
-        direct.adjust("later", 1)
+        adjust(direct, "later", 1)
     direct.set_budget("later", cap=1)
     with outage(proxy):
         errors_of((lambda: ledger.reserve("acme", 1, ttl=None),), (ledger.grant, "credit", 5))
@@ -88,10 +94,33 @@ def test_a_refused_call_an_estimate_and_a_grant_are_not_sent_again(connect, prox
     assert totals(url, "later") == (0, 0)
 
 
+def test_an_adjustment_with_no_reference_is_left_to_its_caller_whose_bare_repeat_counts_once(ledger, url):
+    with failing(url, "insufficient_privilege"):
+        errors_of((lambda: ledger.adjust("acme", 7),))
+    ledger.adjust("acme", 7)
+    ledger.close()
+    assert totals(url) == (7, 0)
+
+
+def test_costs_kept_for_a_locked_budget_delay_no_other(connect, url, monkeypatch):
+    monkeypatch.setattr(outbox, "_MOST_IN_FLIGHT", 4)
+    ledger = connect(timeout=120)
+    ledger.set_budget("free", cap=1)
+    with ExitStack() as stack:
+        stuck = [stack.enter_context(ledger.hold("acme", 1, ttl=1)) for _ in range(12)]
+        with locked(url, "acme"), ledger.hold("free", 1, ttl=1) as free:
+            for block in stuck:
+                block.note(1)
+            wait_until(lambda: len(ledger._engine().outbox._entries) == len(stuck))
+            free.note(1)
+            wait_until(lambda: totals(url, "free") == (1, 0))
+        wait_until(lambda: totals(url) == (12, 0))
+
+
 def test_a_kept_cost_that_is_then_refused_is_logged_and_sent_no_more(connect, proxy, url, caplog):
     ledger = connect(proxy.url, timeout=1)
     with outage(proxy):
-        errors_of((ledger.adjust, "later", 7))
+        errors_of((adjust, ledger, "later", 7))
     wait_until(lambda: "The database refused it" in caplog.text)
     ledger.close()
     connect().set_budget("later", cap=10)
@@ -113,7 +142,7 @@ def test_a_cost_that_always_fails_delays_no_other(connect, proxy, url):
     sql(url, "ALTER TABLE holdkeeper.charge ADD CHECK (amount <> 13)")
     ledger = connect(proxy.url, timeout=1)
     with outage(proxy):
-        errors_of(*[(ledger.adjust, "acme", amount) for amount in [13] * 10 + [1] * 20])
+        errors_of(*[(adjust, ledger, "acme", amount) for amount in [13] * 10 + [1] * 20])
     wait_until(lambda: totals(url) == (20, 0))
     with pytest.raises(Unavailable, match="10 costs could not be sent"):
         ledger.close()
@@ -137,7 +166,7 @@ def test_costs_beyond_what_can_be_kept_are_logged_as_calls_that_can_be_run(ledge
     monkeypatch.setattr(outbox, "MOST_KEPT", 3)
     note = "it's\n'); raise SystemExit #\x1b"
     with failing(url, "insufficient_privilege"):
-        errors_of(*[(lambda: ledger.adjust("acme", "0.5", note=note),)] * 5)
+        errors_of(*[(lambda: adjust(ledger, "acme", "0.5", note=note),)] * 5)
     with pytest.raises(Unavailable, match=r"2 costs could not be sent.*3 others are waiting"):
         ledger.close()
     assert totals(url) == (Decimal("1.5"), 0)
@@ -149,6 +178,7 @@ def test_costs_beyond_what_can_be_kept_are_logged_as_calls_that_can_be_run(ledge
 def test_a_full_queue_turns_away_estimates_and_no_cost(ledger, url, monkeypatch):
     hold = ledger.reserve("acme", 10, ttl=60)
     monkeypatch.setattr(batcher, "MOST_QUEUED", 0)
+    monkeypatch.setattr(batcher.Batcher, "submit_from_blocking_caller", batcher.Batcher.submit)  # as when others wait
     for error in errors_of((lambda: ledger.reserve("acme", 1, ttl=60),), (ledger.resize, hold.id, 20)):
         assert "calls are waiting" in str(error)
     ledger.heartbeat(hold.id)
@@ -187,7 +217,7 @@ def test_close_raises_and_logs_what_an_outage_keeps_from_it(connect, proxy, url,
     for total in (1, 2):
         ledger.hold("acme", 10, ttl=None).__enter__().note(total)
     cut_off(proxy)
-    errors_of((ledger.adjust, "acme", 4))
+    errors_of((adjust, ledger, "acme", 4))
     with pytest.raises(Unavailable, match="3 costs could not be sent"):
         ledger.close()
     assert (repeat_from(caplog.text, url), totals(url)) == (3, (7, 17))
@@ -195,7 +225,7 @@ def test_close_raises_and_logs_what_an_outage_keeps_from_it(connect, proxy, url,
 
 def test_closing_hides_no_exception_and_waits_out_no_error_that_is_no_outage(connect, empty_url, caplog):
     with pytest.raises(SchemaError), connect(empty_url, timeout=3600) as ledger:
-        ledger.adjust("acme", 7)
+        adjust(ledger, "acme", 7)
     assert "To repeat it: ledger.adjust(tenant='acme', amount='7'" in caplog.text
 
 
@@ -275,7 +305,7 @@ def test_the_programs_exit_sends_the_costs_of_a_ledger_that_it_has_dropped(url):
         logging.disable(logging.WARNING)
         input()
         try:
-            Ledger().adjust("acme", 7)
+            Ledger().adjust("acme", 7, reference="fee")
         except HoldkeeperError:
             print("failed")
         gc.collect()

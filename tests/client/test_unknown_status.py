@@ -8,8 +8,8 @@ from support.clients import answering, totals, wait_for_renewals
 from holdkeeper import Ledger, SchemaError
 
 FROZEN = """
-    RETURN QUERY SELECT answer.* FROM json_array_elements(batch),
-        json_populate_record(NULL::holdkeeper.result, '{"status": "frozen", "message": "It is frozen."}') answer"""
+    RETURN (SELECT json_agg('{"status": "frozen", "message": "It is frozen."}'::json)
+            FROM json_array_elements(batch))"""
 
 
 def unknown():
@@ -27,7 +27,7 @@ def test_every_call_raises_and_a_cost_is_kept(ledger, url):
         lambda: ledger.release(hold.id),
         lambda: ledger.refund(hold.id),
         lambda: ledger.grant("acme", 1),
-        lambda: ledger.adjust("acme", 1),
+        lambda: ledger.adjust("acme", 1, reference="fee"),
         lambda: ledger.progress(hold.id, 1),
         lambda: ledger.settle(hold.id, 2),
     ]

@@ -49,6 +49,26 @@ for call in (lambda: ledger.balance("acme"), lambda: ledger.reserve("acme", 1, t
 os._exit(0)  # eventlet would wait out that hour
 """
 
+# The library's own timeout interrupts a call that its greenlet is sending, and the ledger then serves many greenlets.
+TIMED_OUT = """
+import sys, threading, psycopg, os
+Timeout = (sys.modules.get("gevent") or sys.modules["eventlet"]).Timeout
+with Ledger(timeout=60) as ledger, psycopg.connect(os.environ["DATABASE_URL"]) as other:
+    hold = ledger.reserve("acme", 1, ttl=None)
+    other.execute("LOCK TABLE holdkeeper.hold")
+    try:
+        with Timeout(0.2):
+            ledger.settle(hold.id, 2)
+    except Timeout:
+        print("timed out")
+    other.rollback()
+    threads = [threading.Thread(target=ledger.adjust, args=["acme", 1]) for _ in range(20)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+"""
+
 
 @pytest.fixture(params=[f"{library} {order}" for library in PATCHES for order in ("first", "last")])
 def host(request):
@@ -64,6 +84,13 @@ def test_a_python_policy_runs(host, url, tmp_path):
         ledger.reserve("acme", 1, ttl=None)
     said = subprocess.check_output(host(POLICY), env=environment(url), cwd=tmp_path, text=True, timeout=90)
     assert said == "('released', None)\n"
+
+
+def test_a_cost_outlasts_the_librarys_timeout(host, url):
+    with Ledger(url, timeout=60) as ledger:
+        ledger.set_budget("acme", cap=10)
+        assert subprocess.check_output(host(TIMED_OUT), env=environment(url), text=True, timeout=90) == "timed out\n"
+        assert ledger.balance("acme").spent == 22
 
 
 def test_calls_give_up_on_a_frozen_server(host, own_postgres):

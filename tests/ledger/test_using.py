@@ -9,7 +9,7 @@ from psycopg.types.numeric import FloatLoader
 from support import sql
 from support.books import audit_kinds, decimals, figures, wait_for_lock_waiters
 
-from holdkeeper import AsyncLedger, HoldkeeperError, InvalidInput, Ledger, OverBudget, SchemaError
+from holdkeeper import AsyncLedger, HoldkeeperError, InvalidInput, Ledger, OverBudget, SchemaError, Unavailable
 
 
 def every_call(calls):
@@ -123,6 +123,8 @@ def test_a_database_without_a_ledger_says_why_and_the_transaction_survives(reque
             ]:
                 with pytest.raises(SchemaError, match=why):
                     call(*arguments, **options)
+        with pytest.raises(Unavailable, match="1 cost could not be sent"):
+            ledger.close()
     assert sql(url, "SELECT * FROM mine") == []
 
 

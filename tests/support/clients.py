@@ -80,8 +80,9 @@ def answering(url, body):
     sql(
         url,
         f"""ALTER FUNCTION holdkeeper.apply RENAME TO real_apply;
-            CREATE FUNCTION holdkeeper.apply(batch json, wait_ms int, stuck text = NULL, client_version int = NULL)
-            RETURNS SETOF holdkeeper.result LANGUAGE plpgsql AS $$ BEGIN {body}; END $$""",
+            CREATE FUNCTION holdkeeper.apply(
+                batch json, wait_ms int, stuck text = NULL, client_version int = NULL, takes_turn boolean = false
+            ) RETURNS json LANGUAGE plpgsql AS $$ BEGIN {body}; END $$""",
     )
     try:
         yield

@@ -3,6 +3,7 @@
 import select
 import socket
 import threading
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ from holdkeeper.local.folder import HOST, free_port
 from support.databases import with_ports
 
 READY_FOR_QUERY = b"Z\x00\x00\x00\x05"
+CANCEL_REQUEST = (80877102).to_bytes(4, "big")
 POLL_SECONDS = 0.05
 
 
@@ -23,6 +25,8 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self.url = with_ports(url, self.port)
         self.accepted = 0  # Connections so far, refused ones included.
+        self.round_trip_seconds = 0  # Added to each request.
+        self.passes_cancels = True
         self._refusing = False
         self._closed = False
         self._flowing = threading.Event()
@@ -111,8 +115,10 @@ class Proxy:
                 source, sink = peers[descriptor]
                 data = source.recv(65536)
                 self._flowing.wait()
-                if not data:
+                if not data or (data[4:8] == CANCEL_REQUEST and not self.passes_cancels):
                     return
+                if source is client and not request and self.round_trip_seconds:
+                    time.sleep(self.round_trip_seconds)
                 # The bytes to look for may straddle two reads.
                 request = request[-1024:] + data if source is client else b""
                 lost = self._spring_trap(request)

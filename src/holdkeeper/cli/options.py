@@ -64,6 +64,7 @@ class OperatorLedger(Ledger):
     """A ledger whose changes the audit chain records as an operator's."""
 
     _actor = "operator"
+    _keeps_costs = False  # a command that has told its operator of a failure must not go on to apply the call
 
     def __init__(self, url: str | None) -> None:
         super().__init__(url)

@@ -1,54 +1,55 @@
 """Calls that are in flight together share a round trip and a commit. This sends each call the way that suits it."""
 
+import math
 import time
 
 from holdkeeper.client.lane import Lane
 from holdkeeper.client.locked_budgets import LockedBudgets
 from holdkeeper.client.sender import Sender
-from holdkeeper.client.tickets import OpenTickets, Ticket
+from holdkeeper.client.tickets import ESTIMATES, OpenTickets, Ticket
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
-MOST_QUEUED = 10_000  # beyond that, it takes no estimates
-ESTIMATES = ("reserve", "resize")
+MOST_QUEUED = 10_000  # in the lane, and again for locked budgets; beyond that, no estimate is taken
 _RENEWAL_SECONDS = 2
 _MOST_RENEWALS_IN_BATCH = 2048  # so that thousands of short leases are kept alive over a slow network
 
 
 class Batcher:
     def __init__(self, database: Database) -> None:
-        self._timeout = database.timeout
+        self._database = database
         self._open = OpenTickets()
-        locked = LockedBudgets(lambda name: Sender(database, self._open, locked.take, wait_for=name), self._queue)
-        self._callers_own = Sender(database, self._open, locked.take)
-        self._calls = Lane(Sender(database, self._open, locked.take).send)
+        self._locked = LockedBudgets(self._new_sender, self._queue, self._admit)
+        self._callers_own = self._new_sender(database.timeout)
+        self._calls = Lane(self._new_sender().send)
         # A lane of their own, so that no queue of calls and no wait for a budget makes a lease lapse.
-        renewer = Sender(database, self._open, locked.take, most_seconds=_RENEWAL_SECONDS)
-        self._renewals = Lane(renewer.send, _MOST_RENEWALS_IN_BATCH)
+        self._renewals = Lane(self._new_sender(_RENEWAL_SECONDS).send, _MOST_RENEWALS_IN_BATCH)
         self._sent_by_caller: Ticket | None = None
 
     def submit(self, ticket: Ticket) -> Ticket:
-        self._open.add(ticket, _RENEWAL_SECONDS if ticket.is_renewal else self._timeout)
-        if len(self._calls.tickets) >= MOST_QUEUED and ticket.call["op"] in ESTIMATES:
-            full = Unavailable(f"{MOST_QUEUED} calls are waiting for the database already; try again later.")
-            self._open.fail([ticket], full)
-        else:
+        self._open.add(ticket, _RENEWAL_SECONDS if ticket.is_renewal else self._database.timeout)
+        queued = len(self._calls.tickets)
+        if queued < MOST_QUEUED or self._admit([ticket], queued):
             self._queue(ticket)
         return ticket
 
     def submit_from_blocking_caller(self, ticket: Ticket) -> Ticket:
-        """A call that has no other to share a batch with is sent by its own thread, which saves two hand-overs."""
-        if self._open:
+        """A call that has no other to share a batch with is sent by its own thread, which saves two hand-overs.
+
+        It needs an idle connection: a signal's handler that interrupted a wait for one would queue behind that wait.
+        """
+        if self._open or not self._database.pool.idle:
             return self.submit(ticket)
-        self._open.add(ticket, self._timeout)
-        self._sent_by_caller = ticket
         try:
-            self._callers_own.attempt([ticket], self._timeout)
+            self._sent_by_caller = ticket
+            self._open.add(ticket, self._database.timeout)
+            self._callers_own.attempt([ticket])
         except Unavailable:
             self._queue(ticket)
         except HoldkeeperError as error:
             self._open.fail([ticket], error)
-        except BaseException:  # such as Ctrl-C; the lane finishes the call, unless its caller withdraws it
+        except BaseException:  # such as Ctrl-C; the lane finishes the call, if it is still wanted
+            ticket.abandon()
             self._queue(ticket)
             raise
         finally:
@@ -57,14 +58,31 @@ class Batcher:
 
     def drain(self) -> None:
         """Let the calls in flight finish."""
-        if interrupted := self._sent_by_caller:  # a signal handler may be running on the thread that was sending it
+        tickets = list(self._open)
+        # A signal's handler may be running on the thread that was sending this one.
+        if (interrupted := self._sent_by_caller) and interrupted in tickets:
+            interrupted.unconfirmed += 1
             self._queue(interrupted)
-        for ticket in self._open:
+        for ticket in tickets:
             ticket.join(max(ticket.deadline - time.monotonic(), 0) + 1)
 
     def close(self) -> None:
         self._calls.close()
         self._renewals.close()
 
+    def _new_sender(self, most_seconds: float = math.inf) -> Sender:
+        return Sender(self._database, self._open, lambda busy: self._locked.take(busy), most_seconds=most_seconds)
+
     def _queue(self, ticket: Ticket) -> None:
         (self._renewals if ticket.is_renewal else self._calls).put(ticket)
+
+    def _admit(self, tickets: list[Ticket], waiting: int) -> list[Ticket]:
+        """Fail the new estimates that find no room behind so many others, and return the rest."""
+        room = max(MOST_QUEUED - waiting, 0)
+        refused = [ticket for ticket in tickets[room:] if ticket.call["op"] in ESTIMATES and not ticket.waited_for]
+        if not refused:
+            return tickets
+        self._open.fail(
+            refused, Unavailable(f"{MOST_QUEUED} calls are waiting for the database already; try again later.")
+        )
+        return [ticket for ticket in tickets if not ticket.is_done]

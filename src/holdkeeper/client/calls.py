@@ -10,6 +10,7 @@ from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import (
     HOLD_COLUMNS,
+    REFUSALS,
     Result,
     accepted,
     balance_from,
@@ -64,7 +65,6 @@ def reserve_call(
 
 
 class Calls:
-    _gives_grace = True  # until a test ends a lease or sets the clock
     _actor: str | None = None  # who the audit records name; the database's default is "application"
 
     @operation
@@ -185,6 +185,8 @@ class Calls:
             call["actor"] = self._actor
         try:
             return accepted((yield change))
+        except REFUSALS:
+            raise
         except HoldkeeperError as error:
             error.reference = None if call["op"] in ("resize", "set_budget") else call.get("reference")
             error.hold_id = None if "tenant" in call else UUID(call["hold_id"])

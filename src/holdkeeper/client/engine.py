@@ -9,12 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from holdkeeper.client.batcher import ESTIMATES, Batcher
+from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outbox import COSTS, Outbox
 from holdkeeper.client.steps import Change, Query, Request
-from holdkeeper.client.tickets import SETTINGS, Ticket
+from holdkeeper.client.tickets import Ticket
 from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import Result
@@ -160,8 +160,7 @@ class Engine:
         return await asyncio.wrap_future(fetching)
 
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
-        """Its caller has gone. A cost must still be recorded, but an estimate or a setting is sent no more."""
-        ticket.is_unwanted = ticket.call["op"] in (*ESTIMATES, *SETTINGS)
+        ticket.abandon()
         return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
 
 

@@ -4,9 +4,10 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from holdkeeper.client.tickets import SETTINGS, Ticket
-from holdkeeper.db.threads import start_thread
+from holdkeeper.db.threads import OnDemandThread
 
 _log = logging.getLogger("holdkeeper")
 
@@ -29,40 +30,31 @@ class Lane:
     def __init__(self, send: Callable[[list[Ticket]], list[Ticket]], most_in_batch: int = MOST_IN_BATCH) -> None:
         self._send = send
         self._most_in_batch = most_in_batch
-        self._lock = threading.RLock()
-        self._has_tickets = threading.Condition(self._lock)
-        self._has_thread = False
+        self._asleep = threading.Lock()  # released to wake the thread; unlike a condition, no caller ever holds it
         self._is_closed = False
         self.tickets: deque[Ticket] = deque()
+        self._thread = OnDemandThread("lane", self.tickets.__len__, self._serve)
 
     def put(self, ticket: Ticket) -> None:
-        with self._lock:
-            if not self._has_thread:
-                start_thread("lane", self._serve)
-                self._has_thread = True
-            elif not self.tickets:
-                self._has_tickets.notify()
-            self.tickets.append(ticket)
+        self.tickets.append(ticket)
+        self._wake()
+        self._thread.wake()
 
     def close(self) -> None:
         """End the thread as soon as it is idle. A ticket that comes later is still sent."""
-        with self._lock:
-            self._is_closed = True
-            self._has_tickets.notify()
+        self._is_closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._asleep.locked():
+            with suppress(RuntimeError):  # another caller was first
+                self._asleep.release()
 
     def _serve(self) -> None:
-        unanswered: list[Ticket] = []
-        while True:
-            with self._lock:
-                self.tickets.extendleft(reversed(unanswered))
-                if not self.tickets and not self._is_closed:
-                    self._has_tickets.wait(_IDLE_SECONDS)
-                if not self.tickets:
-                    self._has_thread = False
-                    return
-                batch = take_batch(self.tickets, self._most_in_batch)
+        while self.tickets or (not self._is_closed and self._asleep.acquire(timeout=_IDLE_SECONDS)):
+            if not self.tickets:
+                continue
             try:
-                unanswered = self._send(batch)
+                self.tickets.extendleft(reversed(self._send(take_batch(self.tickets, self._most_in_batch))))
             except Exception:  # this batch's callers time out, but the thread must go on for later ones
                 _log.exception("A batch of calls met an error.")
-                unanswered = []

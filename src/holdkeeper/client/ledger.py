@@ -35,9 +35,14 @@ _MOST_UNCONFIRMED_IDS = 10_000
 
 class _Ledger(Calls, Generic[Block]):
     _block: type[Block]
+    _keeps_costs = True  # whether a cost that raised is sent again
+    _gives_grace = True  # until a test ends a lease or sets the clock
 
     def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:
-        """Connect, when first needed, to `url` or DATABASE_URL. Calls retry an outage for `timeout` seconds."""
+        """Connect, when first needed, to `url`. The default is HOLDKEEPER_DATABASE_URL, or else DATABASE_URL.
+
+        Calls retry an outage for `timeout` seconds.
+        """
         self._database = Database(url, timeout=to_timeout(timeout), size=2)
         self._reconciler = reconciler
         self._engines: dict[int, Engine] = {}  # by process: threads do not survive a fork
@@ -48,8 +53,7 @@ class _Ledger(Calls, Generic[Block]):
             raise HoldkeeperError("This ledger is closed; make a new one.")
         if engine := self._engines.get(os.getpid()):
             return engine
-        # A command that has failed tells its operator so and ends; it must not go on to apply the call.
-        return self._engines.setdefault(os.getpid(), Engine(self._database, keeps_costs=self._actor != "operator"))
+        return self._engines.setdefault(os.getpid(), Engine(self._database, keeps_costs=self._keeps_costs))
 
     def _close(self, has_failed: bool = False) -> None:
         self._is_closed = True

@@ -28,6 +28,7 @@ COSTS = frozenset({"progress", "settle", "adjust"})
 MOST_KEPT = 100_000  # holds and adjustments
 # Far below the batcher's limit, so that new reserves still find room in its queue.
 _MOST_IN_FLIGHT = 2048
+_RECOUNT_SECONDS = 0.05
 # The batcher paces its retries in an outage. Any other error comes back at once, so a few calls try it each second.
 _IN_FLIGHT_AFTER_ERROR = 8
 _PAUSE_AFTER_ERROR_SECONDS = 1
@@ -51,6 +52,7 @@ class Outbox:
         self._changed = threading.Condition()
         self._entries: dict[_Subject, _Entry] = {}
         self._waiting: OrderedDict[_Subject, _Entry] = OrderedDict()  # the entries with no call in flight
+        self._in_flight: set[Ticket] = set()  # without those that were found to wait for a locked budget
         self._has_thread = False
         self._most_in_flight = _MOST_IN_FLIGHT
         self._paused_until = 0.0
@@ -149,11 +151,12 @@ class Outbox:
         """The next calls to send. With none waiting, the thread ends."""
         with self._changed:
             while self._waiting:
-                room = self._most_in_flight - (len(self._entries) - len(self._waiting))
+                room = self._most_in_flight - len(self._in_flight)
                 if (pause := self._paused_until - time.monotonic()) > 0:
                     self._changed.wait(pause)
                 elif room <= 0:
-                    self._changed.wait()
+                    if not self._changed.wait(_RECOUNT_SECONDS):
+                        self._in_flight = {ticket for ticket in self._in_flight if not ticket.waited_for}
                 else:
                     count = min(room, len(self._waiting))
                     return [self._ticket(self._waiting.popitem(last=False)[1]) for _ in range(count)]
@@ -161,11 +164,14 @@ class Outbox:
             return []
 
     def _ticket(self, entry: _Entry) -> Ticket:
-        return Ticket(entry.calls[0], on_done=lambda ticket: self._on_done(entry, ticket))
+        ticket = Ticket(entry.calls[0], on_done=lambda ticket: self._on_done(entry, ticket))
+        self._in_flight.add(ticket)
+        return ticket
 
     def _on_done(self, entry: _Entry, ticket: Ticket) -> None:
         error = ticket.error or error_in(ticket.result)
         with self._changed:
+            self._in_flight.discard(ticket)
             if self._entries.get(entry.subject) is not entry:  # `close` has given it up
                 return
             if error is None or isinstance(error, REFUSALS):

@@ -25,7 +25,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=
 
 
 class Sender:
-    """Sends one batch at a time. With `wait_for`, each batch waits in the server for that budget's lock."""
+    """Sends one batch at a time."""
 
     def __init__(
         self,
@@ -34,23 +34,24 @@ class Sender:
         on_busy: Callable[[Busy], None],
         *,
         most_seconds: float = math.inf,
-        wait_for: str | None = None,
     ) -> None:
         self._database = database
         self._open = open_tickets
         self._on_busy = on_busy
         self._most_seconds = most_seconds
-        self._wait_for = wait_for
         self._id = secrets.randbits(31)
         self._failures = 0
 
-    def send(self, batch: list[Ticket]) -> list[Ticket]:
-        """Returns the tickets that an outage left unanswered, after a pause that grows while it lasts."""
+    def send(self, batch: list[Ticket], wait_for: str | None = None, *, is_extra: bool = False) -> list[Ticket]:
+        """Returns the tickets that an outage left unanswered, after a pause that grows while it lasts.
+
+        With `wait_for`, the batch waits in the server for that budget's lock. `is_extra` is as for the pool.
+        """
         self._open.fail([ticket for ticket in batch if ticket.is_unwanted], HoldkeeperError("The call was withdrawn."))
         if not (batch := [ticket for ticket in batch if not ticket.is_done]):
             return []
         try:
-            self.attempt(batch)
+            self.attempt(batch, wait_for, is_extra)
         except Unavailable:
             self._failures += 1
             time.sleep(retry_pause(self._failures))
@@ -58,18 +59,19 @@ class Sender:
         except Exception as error:
             if len(batch) > 1 and (error.__cause__ or not isinstance(error, HoldkeeperError)):
                 # One call may have made the whole statement fail. Sending each half separately finds it.
-                return self.send(batch[: len(batch) // 2]) + self.send(batch[len(batch) // 2 :])
+                halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+                return [ticket for half in halves for ticket in self.send(half, wait_for, is_extra=is_extra)]
             self._open.fail(batch, error)
         self._failures = 0
         return []
 
-    def attempt(self, batch: list[Ticket], most_seconds: float = math.inf) -> None:
+    def attempt(self, batch: list[Ticket], wait_for: str | None = None, is_extra: bool = False) -> None:
         """Send the batch once, and hand out its answers."""
         sent_at = time.monotonic()
-        seconds = min(self._database.attempt_seconds(batch[0].unconfirmed), self._most_seconds, most_seconds)
+        seconds = min(self._database.attempt_seconds(batch[0].unconfirmed), self._most_seconds)
         answered: list[tuple[Ticket, Result]] = []
         busy: Busy = {}
-        for ticket, result in zip(batch, self._exchange(batch, sent_at + seconds), strict=True):
+        for ticket, result in zip(batch, self._exchange(batch, sent_at + seconds, wait_for, is_extra), strict=True):
             if result["status"] == "busy":
                 busy.setdefault(result["message"], []).append(ticket)
             elif sent_at < ticket.may_apply_until and result["status"] not in _FINAL:
@@ -80,16 +82,18 @@ class Sender:
         if busy:
             self._on_busy(busy)
 
-    def _exchange(self, batch: list[Ticket], given_up_at: float) -> Sequence[Result]:
+    def _exchange(
+        self, batch: list[Ticket], given_up_at: float, wait_for: str | None, is_extra: bool
+    ) -> Sequence[Result]:
         kind, session = "settings" if batch[0].call["op"] in SETTINGS else "money", None
         try:
-            with self._database.session(given_up_at, "ledger", is_extra=self._wait_for is not None) as session:
-                if any(ticket.was_busy for ticket in batch):
-                    session.check_schema()  # which reads the server's clock again, in case a call only seemed late
+            with self._database.session(given_up_at, "ledger", is_extra=is_extra) as session:
                 for ticket in batch:
                     if ticket.call["op"] in _TIME_LIMITED:
+                        if ticket.busy_at > session.checked_at:
+                            session.check_schema()  # which reads the server's clock, in case it only seemed late
                         ticket.call["not_after"] = session.server_time(min(given_up_at, ticket.deadline))
-                return session.submit(kind, _encode([ticket.call for ticket in batch]), self._wait_for, self._id)
+                return session.submit(kind, _encode([ticket.call for ticket in batch]), wait_for, self._id)
         except BaseException as error:
             if isinstance(error, Unavailable) or not isinstance(error, HoldkeeperError):  # an outage, or Ctrl-C
                 _note_unanswered(batch, error, session, given_up_at)

@@ -3,9 +3,9 @@
 import asyncio
 import copy
 import logging
+import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ _log = logging.getLogger("holdkeeper")
 Call: TypeAlias = dict[str, Any]  # as the SQL type `holdkeeper.call` has it
 
 SETTINGS = frozenset({"set_budget"})  # the calls that change no money
+ESTIMATES = frozenset({"reserve", "resize"})
 
 
 class Ticket:
@@ -26,10 +27,12 @@ class Ticket:
 
     __slots__ = (
         "_latch",
+        "busy_at",
         "call",
         "deadline",
         "error",
         "future",
+        "is_abandoned",
         "is_done",
         "is_renewal",
         "is_unwanted",
@@ -37,9 +40,8 @@ class Ticket:
         "on_done",
         "result",
         "trouble",
-        "turns",
         "unconfirmed",
-        "was_busy",
+        "waited_for",
     )
 
     def __init__(
@@ -54,8 +56,9 @@ class Ticket:
         self.deadline = 0.0
         self.is_done = False
         self.is_renewal = False
-        self.was_busy = False
-        self.turns = 0  # at waiting for a locked budget
+        self.busy_at = -math.inf  # when it was last told just to try again
+        self.waited_for: str | None = None  # the budget that it last found locked
+        self.is_abandoned = False  # its caller has gone
         self.is_unwanted = False  # send it no more
         self.trouble: str | None = None  # why an attempt's outcome is unknown
         self.unconfirmed = 0  # attempts that were sent, and not answered in time
@@ -64,6 +67,11 @@ class Ticket:
         self.error: Exception | None = None
         self._latch = threading.Lock()
         self._latch.acquire()
+
+    def abandon(self) -> None:
+        """A cost must still be recorded, but an estimate or a setting is sent no more."""
+        self.is_abandoned = True
+        self.is_unwanted = self.call["op"] in ESTIMATES | SETTINGS
 
     def wait(self) -> Result:
         if not self.is_done:
@@ -97,7 +105,7 @@ class OpenTickets:
     def answer(self, results: list[tuple[Ticket, Result]]) -> None:
         answered = []
         for ticket, result in results:
-            if self._tickets.discard(ticket):
+            if self._tickets.take(ticket):
                 ticket.result = result
                 answered.append(ticket)
             else:
@@ -105,12 +113,13 @@ class OpenTickets:
         _announce(answered)
 
     def fail(self, tickets: list[Ticket], error: Exception) -> None:
-        failed = [ticket for ticket in tickets if self._tickets.discard(ticket)]
+        failed = [ticket for ticket in tickets if self._tickets.take(ticket)]
         for ticket in failed:
             ticket.error = copy.copy(error)  # each caller adds its own details and traceback
             ticket.error.__cause__ = error.__cause__
-            if ticket.future and ticket.future.cancelled() and not ticket.is_unwanted and not ticket.on_done:
-                _log.error("A call failed after its task was cancelled: %s To repeat: %s.", error, ticket.call)
+            is_unheard = ticket.is_abandoned or (ticket.future and ticket.future.cancelled())
+            if is_unheard and not ticket.is_unwanted and not ticket.on_done:
+                _log.error("A call failed after it was cancelled: %s To repeat: %s.", error, ticket.call)
         _announce(failed)
 
     def _fail_if_late(self, ticket: Ticket, now: float) -> None:
@@ -122,10 +131,10 @@ class OpenTickets:
 
 
 def _announce(tickets: list[Ticket]) -> None:
-    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    futures: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
     for ticket in tickets:
         if ticket.future:
-            futures[ticket.future.get_loop()].append(ticket.future)
+            futures.setdefault(ticket.future.get_loop(), []).append(ticket.future)
         if ticket.on_done:
             try:
                 ticket.on_done(ticket)

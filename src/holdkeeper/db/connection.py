@@ -86,7 +86,9 @@ class Database:
         if not self._query_slots.acquire(timeout=max(deadline - time.monotonic(), 0)):
             raise Unavailable("The database did not answer earlier calls in time; try again when it is back.")
         try:
-            return self._retrying(lambda session: session.fetch(query, params, dict_row), needs, deadline, is_quick)
+            return self._retrying(
+                lambda session: session.fetch(query, params, dict_row, is_quick), needs, deadline, is_quick
+            )
         finally:
             self._query_slots.release()
 
@@ -143,8 +145,6 @@ class Database:
             session = pool.lend(deadline, is_extra)
         except psycopg.Error as error:
             raise connect_failure(error, self.url.source) from None
-        except TimeoutError:
-            raise connect_failure(psycopg.OperationalError("no answer in time"), self.url.source) from None
         try:
             if needs != "nothing" and time.monotonic() > session.checked_at + _RECHECK_SCHEMA_SECONDS:
                 session.check_schema()

@@ -6,6 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+
+import psycopg
 
 from holdkeeper.db.session import Session
 from holdkeeper.db.threads import PolledSet, in_background
@@ -25,40 +28,40 @@ class Pool:
     def __init__(self, connect: Callable[[float], Session], size: int) -> None:
         self._connect = connect
         self._size = size
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._changed = threading.Condition()
         self._queue: deque[object] = deque()  # one place for each caller that waits
         self._opening = 0
         self._refused_at = -math.inf
+        self._moved_at = -math.inf  # when a connection last came back, or began to open
         self._is_closed = False
-        self._watched = PolledSet("watchdog", WATCH_SECONDS, self._watch)
+        self._watched = PolledSet("watchdog", WATCH_SECONDS, self._watch)  # every open connection
         self.idle: list[Session] = []  # the most recently used is last, and is lent first
         self.lent: dict[Session, bool] = {}  # whether each is an extra one
 
     def lend(self, deadline: float, is_extra: bool) -> Session:
-        """Raises the error of connecting, or TimeoutError."""
-        with self._lock:
-            session = self.idle.pop() if self.idle and not self._queue else self._wait_for_one(deadline, is_extra)
-            session.deadline = deadline
-            self.lent[session] = is_extra
-            return session
+        """Raises the error of connecting.
+
+        While nobody waits, lending and taking back use no lock, so a signal's handler can make calls meanwhile.
+        """
+        session = (not self._queue and self._take_idle()) or self._wait_for_one(deadline, is_extra)
+        session.deadline = deadline
+        self.lent[session] = is_extra
+        return session
 
     def take_back(self, session: Session) -> None:
-        with self._lock:
-            self.lent.pop(session, None)
-            is_kept = session.is_reusable and not self._is_closed
-            if is_kept:
-                session.idle_since = time.monotonic()
-                self.idle.append(session)
-            if self._queue:
-                self._changed.notify_all()
-        if not is_kept:
+        self.lent.pop(session, None)
+        if session.is_reusable and (self._queue or not self._is_closed):
+            self._moved_at = session.idle_since = time.monotonic()
+            session.deadline = session.idle_since + 2 * _LAST_IDLE_SECONDS  # in case Ctrl-C loses it on its way out
+            self.idle.append(session)
+        else:
             self._close(session)
+        if self._queue:
+            with self._changed:
+                self._changed.notify_all()
 
     def close_idle(self) -> None:
-        with self._lock:
-            idle, self.idle = self.idle, []
-        for session in idle:
+        while session := self._take_idle():
             self._close(session)
 
     def close(self) -> None:
@@ -66,33 +69,42 @@ class Pool:
         self._is_closed = True
         self.close_idle()
 
+    def _take_idle(self) -> Session | None:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return None
+
     def _wait_for_one(self, deadline: float, is_extra: bool) -> Session:
         """Take whichever comes first: one that comes back, or a new one. A full server then delays nobody for long."""
         place, began = object(), time.monotonic()
         opening: Future[None] | None = None
-        self._queue.append(place)
-        try:
-            while not (self.idle and self._queue[0] is place):
-                now = time.monotonic()
-                failure = opening.exception() if opening and opening.done() else None
-                if failure and (not self.lent or now >= deadline):
-                    raise failure
-                if now >= deadline:
-                    raise TimeoutError
-                if opening and opening.done() and not failure:
-                    opening = None  # an earlier caller took it
-                if not opening and not self.idle and self._may_open(now, is_extra or now > began + _STUCK_SECONDS):
-                    opening = self._open(deadline - now)
-                self._changed.wait(min(deadline - now, _STUCK_SECONDS / 4))
-            return self.idle.pop()
-        finally:
-            self._queue.remove(place)
-            self._changed.notify_all()
+        with self._changed:
+            try:
+                self._queue.append(place)
+                while not (session := self._take_idle() if self._queue[0] is place else None):
+                    now = time.monotonic()
+                    failure = opening.exception() if opening and opening.done() else None
+                    if failure and (not self._watched.members or now >= deadline):
+                        raise failure
+                    if now >= deadline:
+                        raise psycopg.OperationalError("no answer in time")
+                    if opening and opening.done() and not failure:
+                        opening = None  # an earlier caller took it
+                    is_stuck = now > max(began, self._moved_at) + _STUCK_SECONDS
+                    if not opening and not self.idle and self._may_open(now, is_extra or is_stuck):
+                        opening, self._moved_at = self._open(deadline - now), now
+                    self._changed.wait(min(deadline - now, _STUCK_SECONDS / 4))
+                return session
+            finally:
+                self._queue.remove(place)
+                self._changed.notify_all()
 
     def _may_open(self, now: float, beyond_size: bool) -> bool:
         if self.lent and now < self._refused_at + _REOPEN_SECONDS:
             return False
-        return beyond_size or self._opening + sum(not is_extra for is_extra in self.lent.values()) < self._size
+        shared = self._opening + len(self._watched.members) - sum(list(self.lent.values()))
+        return beyond_size or shared < self._size
 
     def _open(self, timeout: float) -> Future[None]:
         """One that comes late is kept, or short attempts would never get past a first host that is silent."""
@@ -103,7 +115,7 @@ class Pool:
             self.take_back(session)
 
         def on_done(done: Future[None]) -> None:
-            with self._lock:
+            with self._changed:
                 self._opening -= 1
                 if done.exception():
                     self._refused_at = time.monotonic()
@@ -115,14 +127,17 @@ class Pool:
         return opening
 
     def _watch(self, session: Session, now: float) -> None:
-        with self._lock:
-            if session in self.lent:
-                session.abort_if_late(now)
-            elif session in self.idle:
-                is_last = session is self.idle[-1] and not any(not is_extra for is_extra in self.lent.values())
-                if now > session.idle_since + (_LAST_IDLE_SECONDS if is_last else _IDLE_SECONDS):
-                    self.idle.remove(session)
-                    self._close(session)
+        idle = list(self.idle)
+        if session not in idle:
+            if session.abort_if_late(now):
+                self._watched.take(session)
+                self.lent.pop(session, None)
+            return
+        is_last = session is idle[-1] and all(list(self.lent.values()))
+        if now > session.idle_since + (_LAST_IDLE_SECONDS if is_last else _IDLE_SECONDS):
+            with suppress(ValueError):  # it has just been lent
+                self.idle.remove(session)
+                self._close(session)
 
     def _close(self, session: Session) -> None:
         self._watched.discard(session)

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import psycopg
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
-from psycopg.rows import RowFactory
+from psycopg.rows import RowFactory, tuple_row
 
 from holdkeeper.db import schema
 from holdkeeper.db.failures import NOT_MIGRATED
@@ -33,6 +33,9 @@ _INTERRUPTED_SECONDS = 0.25  # how long a call that a signal interrupted may sti
 
 _SUBMIT = f"CALL holdkeeper.submit($1, $2, $3, {schema.VERSION}, $4)".encode()
 
+# Some proxies pass no cancel on, so a wait for a locked table must end by itself. The caller then tries again.
+_LIMIT_LOCK_WAIT = "SET LOCAL lock_timeout = '2s'; "
+
 # Statements need two of PostgreSQL's defaults. Above READ COMMITTED, one that waited for a row's lock fails once it has
 # it. And a warning is the only sign that the standby did not confirm a commit, so warnings must reach the client.
 _CHECK = f"""
@@ -42,7 +45,7 @@ _CHECK = f"""
     FROM ({schema.INSTALLATION_QUERY}) installed"""
 _OVERRIDE_DEFAULTS = (
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
-    "SET LOCAL DateStyle = ISO; "  # its results come as text
+    "SET LOCAL DateStyle = ISO; SET LOCAL extra_float_digits = 1; "  # its results come as text
 )
 
 
@@ -71,17 +74,18 @@ class Session:
         if notice.source_function == "SyncRepWaitForLSN":
             self.failure = "The standby did not confirm the commit; try again when it is back."
 
-    def abort_if_late(self, now: float) -> None:
-        """Past the deadline, the first call cancels the query, and the next shuts the socket."""
+    def abort_if_late(self, now: float) -> bool:
+        """Past the deadline, the first call cancels the query. The next shuts the socket, and returns True."""
         if now <= self.deadline:
-            return
+            return False
         if not self.failure:
             self.failure = "The database did not answer in time; look for a lock, a slow server or a silent network."
             # A backend that waits for a lock does not notice a shut socket, so each retry would leave one more behind.
             start_thread("cancel", lambda: self.cancel(_CANCEL_SECONDS))
-            return
+            return False
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+        return True
 
     def cancel(self, timeout: float) -> None:
         with suppress(psycopg.Error):
@@ -89,9 +93,10 @@ class Session:
 
     def check_schema(self) -> None:
         try:
-            [(self.has_good_defaults, server_now, self.kind, *versions)] = self.connection.execute(_CHECK).fetchall()
+            [checked] = self._fetch_last(_LIMIT_LOCK_WAIT + _CHECK, None, tuple_row)
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
+        self.has_good_defaults, server_now, self.kind, *versions = checked
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
         self._server_clock_offset = server_now - self.checked_at
@@ -100,12 +105,17 @@ class Session:
         """A `time.monotonic()` moment on the server's clock, erring on the early side."""
         return moment + self._server_clock_offset
 
-    def fetch(self, query: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
-        if self.has_good_defaults:
+    def fetch(self, query: str, params: Params, row_factory: RowFactory[T], is_quick: bool = False) -> list[T]:
+        if self.has_good_defaults and not is_quick:
             return self.connection.cursor(row_factory=row_factory, binary=True).execute(query, params).fetchall()
-        # One message, so that a client that stalls cannot leave the transaction open.
+        return self._fetch_last(
+            _OVERRIDE_DEFAULTS + (_LIMIT_LOCK_WAIT if is_quick else "") + query, params, row_factory
+        )
+
+    def _fetch_last(self, statements: str, params: Params, row_factory: RowFactory[T]) -> list[T]:
+        """They go in one message, so that a client that stalls cannot leave their transaction open."""
         cursor = psycopg.ClientCursor(self.connection, row_factory=row_factory)
-        cursor.execute(_OVERRIDE_DEFAULTS + query, params)
+        cursor.execute(statements, params)
         while cursor.nextset():
             pass
         return cursor.fetchall()
@@ -133,17 +143,20 @@ class Session:
         """The last result before the server is ready again, or the first that is an error."""
         pgconn, reply = self.connection.pgconn, None
         while pgconn.flush():
-            self._await_socket(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+            self._selector.modify(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            try:
+                self._await_socket(timeout)
+            finally:
+                self._selector.modify(self.socket, selectors.EVENT_READ)
         while True:
             while pgconn.is_busy():
-                self._await_socket(selectors.EVENT_READ, timeout)
+                self._await_socket(timeout)
             if (result := pgconn.get_result()) is None:
                 return reply
             if not reply or reply.status != ExecStatus.FATAL_ERROR:
                 reply = result
 
-    def _await_socket(self, events: int, timeout: float | None) -> None:
-        self._selector.modify(self.socket, events)
+    def _await_socket(self, timeout: float | None) -> None:
         if not self._selector.select(timeout):
             raise TimeoutError
         self.connection.pgconn.consume_input()

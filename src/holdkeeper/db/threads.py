@@ -33,44 +33,69 @@ def in_background(name: str, work: Callable[[], T]) -> Future[T]:
     return future
 
 
-class PolledSet(Generic[T]):
-    """A set whose members are each visited every `seconds`, by a thread that runs only while there are some.
+class OnDemandThread:
+    """Runs `step` once, and again while `has_work()`, on one thread at a time.
 
-    Once `discard` has returned, that member is visited no more.
+    Waking it takes no lock. A signal's handler may interrupt its caller anywhere, and then wait for this thread.
     """
+
+    def __init__(self, name: str, has_work: Callable[[], object], step: Callable[[], None]) -> None:
+        self._name = name
+        self._has_work = has_work
+        self._step = step
+        self._running = threading.Lock()
+
+    def wake(self) -> None:
+        """Call this after adding the work."""
+        if not self._running.locked():
+            start_thread(self._name, self._run)
+
+    def _run(self) -> None:
+        while self._running.acquire(blocking=False):
+            try:
+                self._step()
+                while self._has_work():
+                    self._step()
+            finally:
+                self._running.release()
+            if not self._has_work():  # some may have come just before the release
+                return
+
+
+class PolledSet(Generic[T]):
+    """A set whose members are each visited every `seconds`, by a thread that runs only while there are some."""
 
     def __init__(self, name: str, seconds: float, visit: Callable[[T, float], None]) -> None:
         self._name = name
         self._seconds = seconds
         self._visit = visit
-        self._lock = threading.RLock()
-        self._is_running = False
+        self._visiting = threading.RLock()
         self.members: set[T] = set()
+        self._thread = OnDemandThread(name, self.members.__len__, self._visit_all)
 
     def add(self, member: T) -> None:
-        with self._lock:
-            if not self._is_running:
-                start_thread(self._name, self._run)
-                self._is_running = True
-            self.members.add(member)
+        self.members.add(member)
+        self._thread.wake()
 
-    def discard(self, member: T) -> bool:
-        """True for the one caller that removed it."""
-        with self._lock:
-            was_member = member in self.members
+    def take(self, member: T) -> bool:
+        """Remove it without waiting, so one more visit may come. True for the one caller that removed it."""
+        try:
+            self.members.remove(member)
+        except KeyError:
+            return False
+        return True
+
+    def discard(self, member: T) -> None:
+        """Once this has returned, that member is visited no more."""
+        with self._visiting:
             self.members.discard(member)
-            return was_member
 
-    def _run(self) -> None:
-        while True:
-            time.sleep(self._seconds)
-            with self._lock:
-                if not self.members:
-                    self._is_running = False
-                    return
-                now = time.monotonic()
-                for member in list(self.members):
-                    try:
-                        self._visit(member, now)
-                    except Exception:  # the other members depend on this thread
-                        _log.exception("The %s thread met an error, and carries on.", self._name)
+    def _visit_all(self) -> None:
+        time.sleep(self._seconds)
+        with self._visiting:
+            now = time.monotonic()
+            for member in list(self.members):
+                try:
+                    self._visit(member, now)
+                except Exception:  # the other members depend on this thread
+                    _log.exception("The %s thread met an error, and carries on.", self._name)
