@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from psycopg.conninfo import make_conninfo
 from support import Proxy, Standby, frozen, migrated, sql, wait_until
 from support.clients import finished, locked, program, start, totals, wait_for_renewals, waiters
 
@@ -38,7 +37,7 @@ def test_no_lock_waits_on_a_process_that_is_stopped_in_mid_reply():
         Path(sockets).chmod(0o777)  # the server may run as another user
         with LocalPostgres(settings={"unix_socket_directories": sockets}) as server:
             url = migrated(server.url)
-            over_socket = make_conninfo(url, host=sockets, application_name="stopped")
+            over_socket = f"{url}?host={sockets}&application_name=stopped"
             with Ledger(url, timeout=20) as ledger:
                 ledger.set_budget("acme", cap=1)
                 ledger.set_budget("key", cap=1, also=["acme"])
@@ -46,7 +45,8 @@ def test_no_lock_waits_on_a_process_that_is_stopped_in_mid_reply():
 
                     def stop_in_mid_reply():
                         process.send_signal(signal.SIGCONT)
-                        wait_until(lambda: None in waits_of(url, "stopped"))
+                        wait_until(lambda: None in waits_of(url, "stopped") or process.poll())
+                        assert process.poll() is None, process.stderr.read()
                         process.send_signal(signal.SIGSTOP)
                         wait_until(lambda: set(waits_of(url, "stopped")) <= {"ClientRead", "ClientWrite"})
                         return "ClientWrite" in waits_of(url, "stopped")

@@ -65,6 +65,7 @@ def test_an_exception_at_any_line_leaves_a_ledger_that_works_and_a_repeat_that_c
             line += 1
 
     with Ledger(url, timeout=5) as ledger:
+        ledger.set_budget("acme", cap=None)
         lines = start(interrupt_each_line).result(120)
     assert lines > 50
     assert totals(url) == (lines + 1, 0)

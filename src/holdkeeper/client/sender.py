@@ -48,7 +48,7 @@ class Sender:
         With `wait_for`, the batch waits in the server for that budget's lock. `is_extra` is as for the pool.
         """
         self._open.fail([ticket for ticket in batch if ticket.is_unwanted], HoldkeeperError("The call was withdrawn."))
-        if not (batch := [ticket for ticket in batch if not ticket.is_done]):
+        if not (batch := [ticket for ticket in batch if ticket in self._open]):
             return []
         try:
             self.attempt(batch, wait_for, is_extra)

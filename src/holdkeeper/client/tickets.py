@@ -95,6 +95,9 @@ class OpenTickets:
     def __bool__(self) -> bool:
         return bool(self._tickets.members)
 
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._tickets.members
+
     def __iter__(self) -> Iterator[Ticket]:
         return iter(list(self._tickets.members))
 
