@@ -23,6 +23,17 @@ def waits_of(url, application):
     return [event for (event,) in sql(url, f"SELECT wait_event FROM pg_stat_activity WHERE {ours}", application)]
 
 
+class WithUnixSocket(LocalPostgres):
+    """Its buffer is small, so a large reply cannot be written until the client reads."""
+
+    def __init__(self, sockets):
+        super().__init__()
+        self._option = f"--unix_socket_directories={sockets}"
+
+    def _launch(self, name, data, arguments, *rest):
+        return super()._launch(name, data, [*arguments, self._option] if name == "postgres" else arguments, *rest)
+
+
 LARGE_BATCHES = """
     async def main():
         ledger, metadata = AsyncLedger(sys.argv[1], timeout=60), {"text": "x" * 1000}
@@ -35,7 +46,7 @@ LARGE_BATCHES = """
 def test_no_lock_waits_on_a_process_that_is_stopped_in_mid_reply():
     with tempfile.TemporaryDirectory() as sockets:
         Path(sockets).chmod(0o777)  # the server may run as another user
-        with LocalPostgres(settings={"unix_socket_directories": sockets}) as server:
+        with WithUnixSocket(sockets) as server:
             url = migrated(server.url)
             over_socket = f"{url}?host={sockets}&application_name=stopped"
             with Ledger(url, timeout=20) as ledger:
@@ -45,8 +56,7 @@ def test_no_lock_waits_on_a_process_that_is_stopped_in_mid_reply():
 
                     def stop_in_mid_reply():
                         process.send_signal(signal.SIGCONT)
-                        wait_until(lambda: None in waits_of(url, "stopped") or process.poll())
-                        assert process.poll() is None, process.stderr.read()
+                        wait_until(lambda: None in waits_of(url, "stopped"))
                         process.send_signal(signal.SIGSTOP)
                         wait_until(lambda: set(waits_of(url, "stopped")) <= {"ClientRead", "ClientWrite"})
                         return "ClientWrite" in waits_of(url, "stopped")

@@ -136,7 +136,7 @@ class Session:
             raise
         if not reply or reply.status != ExecStatus.TUPLES_OK:
             raise psycopg.errors.error_from_result(reply) if reply else psycopg.OperationalError("no reply")
-        answers: list[dict[str, Any]] = json.loads(reply.get_value(0, 0) or b"")
+        answers: list[dict[str, Any]] = json.loads((reply.get_value(0, 0) or b"").decode())
         return answers
 
     def _await_reply(self, timeout: float | None) -> PGresult | None:
