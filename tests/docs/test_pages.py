@@ -35,11 +35,12 @@ def test_examples_run(page, url, tmp_path):
         elif language == "sh":
             subprocess.run(["bash", "-ec", code], env=env, cwd=tmp_path, check=True)
         elif language == "sql":
-            with psycopg.connect(url, row_factory=psycopg.rows.dict_row) as connection:
+            with psycopg.connect(url, autocommit=True, row_factory=psycopg.rows.dict_row) as connection:
                 for statement in code.split(";\n")[:-1]:
                     cursor = connection.execute(statement)
                     assert cursor.rowcount == 1
-                    assert not cursor.description or cursor.fetchone().get("status", "ok") == "ok"
+                    row = cursor.fetchone() if cursor.description else {}
+                    assert row.get("result", row).get("status", "ok") == "ok"
     holdkeeper(url, "check")
 
 

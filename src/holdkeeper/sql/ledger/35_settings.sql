@@ -1,14 +1,23 @@
 -- Creating budgets, and changing their settings and links.
 
 -- The `also` of each budget that counts against this one, however indirectly. Only a bitmap scan can use the index.
+-- OFFSET 0 makes it one look-up for each name: a join that was planned while the table was small reads all of it.
 CREATE OR REPLACE FUNCTION holdkeeper.links_beneath(tenant text) RETURNS SETOF text[]
 LANGUAGE sql STABLE SET enable_bitmapscan = on SET enable_indexscan = off AS $$
     WITH RECURSIVE beneath(name, also) AS (
         SELECT tenant COLLATE "default", NULL::text[]
         UNION
         SELECT member.tenant_id COLLATE "default", member.also
-        FROM beneath JOIN holdkeeper.budget member ON member.also @> ARRAY[beneath.name] AND member.also <> '{}')
+        FROM beneath, LATERAL (SELECT tenant_id, also FROM holdkeeper.budget
+                               WHERE also @> ARRAY[beneath.name] AND also <> '{}' OFFSET 0) member)
     SELECT DISTINCT also FROM beneath WHERE also IS NOT NULL
+$$;
+
+-- Links change one transaction at a time, or two could each add half of a cycle. The write makes an old snapshot fail.
+CREATE OR REPLACE FUNCTION holdkeeper.lock_links() RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO holdkeeper.budget_links (changes) VALUES (1)
+    ON CONFLICT (only_row) DO UPDATE SET changes = budget_links.changes + 1
 $$;
 
 -- Why `tenant` cannot count against `also`, or NULL.
@@ -18,8 +27,7 @@ DECLARE
     reached text[];
 BEGIN
     IF NOT is_new THEN
-        INSERT INTO holdkeeper.budget_links (changes) VALUES (1)
-        ON CONFLICT (only_row) DO UPDATE SET changes = budget_links.changes + 1;
+        PERFORM holdkeeper.lock_links();
     END IF;
     reached := holdkeeper.reach(also);
     IF tenant = ANY (reached) THEN
@@ -79,7 +87,7 @@ BEGIN
         RETURN holdkeeper.refusal('invalid_input', problem);
     END IF;
     SELECT name INTO missing FROM unnest(new.also) name
-    WHERE NOT EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name AND defined);
+    WHERE (SELECT defined FROM holdkeeper.budget WHERE tenant_id = name) IS NOT TRUE;
     RETURN CASE WHEN missing IS NOT NULL THEN holdkeeper.unknown_tenant(missing) END;
 END $$;
 
@@ -143,5 +151,8 @@ BEGIN
     RETURN holdkeeper.answer('ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.in_period(new, at)));
 EXCEPTION
     WHEN SQLSTATE 'HK003' THEN RETURN refused;
-    WHEN lock_not_available THEN RETURN holdkeeper.refusal('busy', NULL);
+    WHEN lock_not_available THEN  -- the variables show how far it got
+        RETURN json_build_object(
+            'status', 'busy', 'message', NULL, 'new_budget', CASE WHEN old.tenant_id IS NULL THEN tenant END,
+            'links', old.defined AND NOT new.also <@ old.also);
 END $$;

@@ -14,10 +14,12 @@ BEGIN
 END $$;
 
 -- Applies a batch of calls on money, and returns an array of their answers.
+-- A new hold can wait for a hand INSERT with the same reference, which in turn waits for the budget. So it gives up
+-- before PostgreSQL looks for a deadlock, and is sent again.
 CREATE OR REPLACE FUNCTION holdkeeper.apply(
     batch json, lock_wait_ms integer, wait_for text DEFAULT NULL, client_version integer DEFAULT 1,
     takes_turn boolean DEFAULT false
-) RETURNS json LANGUAGE plpgsql AS $$
+) RETURNS json LANGUAGE plpgsql SET lock_timeout = '800ms' AS $$
 DECLARE
     ignored boolean := holdkeeper.admit(client_version);
 BEGIN
@@ -77,7 +79,8 @@ BEGIN
     COMMIT;
 END $$;
 
--- Waits, with no limit of its own, for the row that a `busy` answer names.
+-- Waits, with no limit of its own, for what a `busy` answer names. PostgreSQL sees this wait, so it can end a deadlock
+-- between two transactions of several calls.
 CREATE OR REPLACE FUNCTION holdkeeper.wait_after(busy json) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -85,38 +88,76 @@ BEGIN
         PERFORM FROM holdkeeper.budget WHERE tenant_id = busy ->> 'message' FOR NO KEY UPDATE;
     ELSIF busy ->> 'hold_id' IS NOT NULL THEN
         PERFORM FROM holdkeeper.hold WHERE id = (busy ->> 'hold_id')::uuid FOR NO KEY UPDATE;
+    ELSIF busy ->> 'new_budget' IS NOT NULL THEN
+        BEGIN  -- only an insert can wait for a row that is not committed yet
+            INSERT INTO holdkeeper.budget (tenant_id) VALUES (busy ->> 'new_budget') ON CONFLICT DO NOTHING;
+            RAISE SQLSTATE 'HK003';
+        EXCEPTION WHEN SQLSTATE 'HK003' THEN NULL;
+        END;
+    ELSIF (busy ->> 'links')::boolean THEN
+        PERFORM holdkeeper.lock_links();
     ELSE
         PERFORM pg_sleep(0.02);
+        LOCK TABLE holdkeeper.installation IN ACCESS SHARE MODE;  -- a migration
+        LOCK TABLE holdkeeper.budget, holdkeeper.hold IN ROW EXCLUSIVE MODE;
     END IF;
 END $$;
 
+-- Tries to lock these budgets too, within `wait_ms` in all.
+CREATE OR REPLACE FUNCTION holdkeeper.wait_for_others(names text[], wait_ms integer) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    give_up_at CONSTANT timestamptz := clock_timestamp() + wait_ms * interval '1 ms';
+    name text;
+BEGIN
+    FOREACH name IN ARRAY names LOOP
+        EXIT WHEN NOT holdkeeper.wait_for_budget(name, 1000 * extract(epoch FROM give_up_at - clock_timestamp()));
+    END LOOP;
+END $$;
+
 -- One call in the caller's transaction. If a row is locked, it lets go of all that it has locked, waits for that row
--- alone, and tries again.
+-- alone, and tries again. Two budgets may never be free at the same moment, so each attempt waits longer for those that
+-- it found locked before, though never as long as PostgreSQL takes to look for a deadlock.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json, client_version integer DEFAULT 1) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     has_other_locks CONSTANT boolean := pg_current_xact_id_if_assigned() IS NOT NULL;
+    found_locked text[] := '{}';
     lock_wait_ms integer := 0;
+    deadlocks integer := 0;
+    is_waiting boolean := false;
     answer json;
     ignored boolean := holdkeeper.commit_durably();
 BEGIN
     LOOP
         BEGIN
             IF answer IS NOT NULL THEN
+                is_waiting := true;
                 PERFORM holdkeeper.wait_after(answer);
-                lock_wait_ms := 50;
+                is_waiting := false;
+                lock_wait_ms := least(greatest(2 * lock_wait_ms, 50), 800);
+                PERFORM holdkeeper.wait_for_others(found_locked, lock_wait_ms);
             END IF;
-            answer := CASE WHEN call ->> 'op' = 'set_budget' THEN holdkeeper.configure(call, lock_wait_ms, client_version)
-                           ELSE holdkeeper.apply(json_build_array(call), lock_wait_ms, NULL, client_version) -> 0 END;
+            answer := CASE call ->> 'op'
+                WHEN 'set_budget' THEN holdkeeper.configure(call, least(lock_wait_ms, 50), client_version)
+                ELSE holdkeeper.apply(json_build_array(call), least(lock_wait_ms, 50), NULL, client_version) -> 0 END;
             IF answer ->> 'status' <> 'busy' THEN
                 RETURN answer;
             END IF;
+            found_locked := array_remove(found_locked || (answer ->> 'message'), NULL);
             RAISE SQLSTATE 'HK001';
         EXCEPTION
             WHEN SQLSTATE 'HK001' THEN NULL;
-            -- PostgreSQL can pick a call that only stood in the queue between two others.
+            WHEN lock_not_available THEN
+                IF is_waiting THEN
+                    RAISE;  -- the caller's own lock_timeout
+                END IF;
+                answer := holdkeeper.refusal('busy', NULL);
+            -- PostgreSQL can pick a call that only stood in the queue between two others. A deadlock that keeps coming
+            -- back is over a lock of the caller's, such as an advisory one.
             WHEN deadlock_detected THEN
-                IF has_other_locks THEN
+                deadlocks := deadlocks + 1;
+                IF has_other_locks OR deadlocks = 3 THEN
                     RAISE;
                 END IF;
         END;
