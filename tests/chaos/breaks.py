@@ -1,6 +1,6 @@
 """Deliberate faults in the product, to show that the auditor notices. They change only the run's own database.
 
-They are triggers on tables, or a new `holdkeeper.clock()`, so they do not depend on the text of any function.
+They are triggers on tables, or replace a whole function, so they do not depend on the text of any.
 PostgreSQL refuses one whose table or column has gone, and a run fails if its break is not caught.
 """
 
@@ -37,6 +37,9 @@ _CHARGE_ESTIMATE = """
     VALUES (now(), NEW.tenant_id, NEW.also, NEW.estimated_usd, 'settle', NEW.id, NEW.idempotency_key, current_date)"""
 _DATE_IT_TODAY = f"NEW.at := greatest(NEW.at, to_timestamp({MIDNIGHT}))"
 _CALLERS_SKEW = "coalesce(current_setting('chaos.skew_seconds', true), '0')::float * interval '1 s'"
+_SKIP_FLUSH = """
+    SELECT 'holdkeeper.flush(integer)'::regprocedure;
+    CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean LANGUAGE sql AS 'SELECT true'"""
 
 BREAKS = {
     "open-holds-ignored": Break("1", _trigger("UPDATE ON holdkeeper.budget", "NEW.held > 0", "NEW.held := 0")),
@@ -60,4 +63,5 @@ BREAKS = {
         _trigger(_HOLD_UPDATE, _SETTLES, "PERFORM set_config('synchronous_commit', 'off', true)"),
         ("crash_server",),
     ),
+    "flush-skipped": Break("on disk", _SKIP_FLUSH, ("crash_server",)),
 }

@@ -7,8 +7,10 @@ import asyncio
 import inspect
 import itertools
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
+from uuid import UUID
 
 import psycopg
 from psycopg.rows import namedtuple_row
@@ -22,6 +24,7 @@ REFUSALS = {
     holdkeeper.UnknownHold: "unknown_hold",
 }
 DONE = ("ok", "replayed")
+SQL_WAYS = {"sql": "SELECT * FROM holdkeeper.", "procedure": "CALL holdkeeper.commit_"}
 SQL_API = {
     "reserve": "%(tenant)s, %(amount)s::numeric, %(ttl)s, %(reference)s, %(also)s::text[]",
     "heartbeat": "%(id)s",
@@ -39,6 +42,13 @@ async def resolved(value):
 def _hold_answer(id, hold):
     lease_end = hold.expires_at and hold.expires_at.timestamp()
     return {"id": id, "state": hold.state, "amount": hold.amount, "charged": hold.charged, "lease_end": lease_end}
+
+
+def _as_row(result):
+    """A procedure's JSON, with the types of a function's columns."""
+    types = {"hold_id": UUID, "amount": Decimal, "charged": Decimal, "expires_at": datetime.fromisoformat}
+    typed = {name: result.get(name) and convert(result[name]) for name, convert in types.items()}
+    return SimpleNamespace(**{"balance": None} | result | typed)
 
 
 def _figures(source):
@@ -86,11 +96,11 @@ class Caller:
     async def call(self, subject, op, way="plain", **arguments):
         """Return the answer if the call was done. A call with an unknown outcome is usually repeated."""
         while True:
-            if way == "plain" or (way == "sql" and op not in SQL_API):
+            if way == "plain" or (way in SQL_WAYS and op not in SQL_API):
                 outcome, answer = await self._journalled(subject, op, "plain", self.ledger, arguments)
-            elif way == "sql":
+            elif way in SQL_WAYS:
                 number = self._journal.ask(subject, op, way, arguments)
-                outcome, answer = await self._through_sql(op, arguments)
+                outcome, answer = await self._through_sql(way, op, arguments)
                 self._journal.told(number, outcome, answer)
             else:
                 [(outcome, answer)] = await self.transaction([(subject, op, arguments)])
@@ -165,10 +175,12 @@ class Caller:
         self._journal.told(number, outcome, answer)
         return outcome, answer
 
-    async def _through_sql(self, op, arguments):
+    async def _through_sql(self, way, op, arguments):
         ttl = arguments.get("ttl") and timedelta(seconds=arguments["ttl"])
-        cursor = await self.run_sql(f"SELECT * FROM holdkeeper.{op}({SQL_API[op]})", arguments | {"ttl": ttl})
+        cursor = await self.run_sql(f"{SQL_WAYS[way]}{op}({SQL_API[op]})", arguments | {"ttl": ttl})
         if cursor is None:
             return "unknown", None
         row = await resolved(cursor.fetchone())
+        if way == "procedure":
+            row = _as_row(row.result)
         return row.status, _hold_answer(row.hold_id, row) if row.status in DONE else row.balance

@@ -30,8 +30,8 @@ SETTINGS = {
 }
 SKEWS_SECONDS = [3600, -3600, 40 * 86400, -40 * 86400, 30, -30]
 # For each worker: its style, its callers, and their rest between stories.
-FULL_LOAD = [("async", 250, 0), ("async", 250, 0), ("sync", 32, 0)]
-LIGHT_LOAD = [("async", 8, 0.1), ("sync", 5, 0.1)]
+FULL_LOAD = [("async", 250, 0), ("async", 250, 0), ("sync", 32, 0), ("sync", 1, 0), ("sync", 1, 0)]
+LIGHT_LOAD = [("async", 8, 0.1), ("sync", 5, 0.1), ("sync", 1, 0.1)]
 
 
 class Node:

@@ -9,7 +9,7 @@ from random import Random
 
 from support import crash, sql
 
-from chaos import stories
+from chaos import paused_client, stories
 from chaos.journal import true_time
 
 SECONDS_BETWEEN_FAULTS = 0.3
@@ -17,6 +17,7 @@ SECONDS_BETWEEN_FAULTS = 0.3
 STORM = {
     "kill_worker": 2,
     "stop_worker": 2,
+    "pause_in_reply": 1,
     "kill_daemon": 1,
     "stop_daemon": 1,
     "crash_server": 1,
@@ -27,6 +28,8 @@ STORM = {
     "hang_policy": 1,
     "fail_policy": 1,
 }
+# The way of the last settle before each crash in turn. With None, the crash comes in the midst of the work.
+LAST_SETTLES = ["sql", "plain", None, "procedure", None, None]
 REQUESTS = [
     '"reserve"',
     '"settle"',
@@ -73,16 +76,24 @@ class Faults:
     def stop_worker(self, random):
         _stop(random.choice(self._cluster.workers), random.uniform(0.1, 2.5))
 
+    def pause_in_reply(self, random):
+        with self._turns["crash_server"]:
+            if not (hold_id := self._cluster.play(stories.bulky_hold)):
+                return False
+            with paused_client.in_mid_reply(self._cluster.url, hold_id):
+                paused_client.check_is_free(self._cluster.url, "bulky")
+        return True
+
     def stop_daemon(self, random):
         _stop(random.choice(self._cluster.daemons), random.uniform(0.5, 4))
 
     def crash_server(self, random):
-        """Every other crash comes right after a settle, when no other commit can have flushed it by chance."""
+        """Half of the crashes come right after a settle, when no other commit can have flushed it by chance."""
         cluster, number = self._cluster, len(self.outages)
-        if number % 2 == 0:
+        if way := LAST_SETTLES[number % len(LAST_SETTLES)]:
             self._silence(True)
             time.sleep(0.2)
-            cluster.play(stories.quiet_request)
+            cluster.play(stories.quiet_request, way)
         sql(cluster.url, "INSERT INTO canary VALUES (%s)", number)  # committed, but not flushed
         crash(cluster.server)
         self._silence(False)

@@ -21,6 +21,7 @@ BUDGETS = {
     "solo:2": {"cap": "3"},
     "overnight": {"cap": "10", "period": "day"},  # for one job that runs over midnight
     "quiet": {"cap": None},  # no worker uses it, so none can have it locked
+    "bulky": {"cap": None},  # only for the client that pauses in mid-reply
 }
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]
 POTS = [name for name in BUDGETS if name.startswith("model:")]

@@ -64,6 +64,10 @@ async def request_in_sql(caller):
     await request(caller, "sql")
 
 
+async def request_in_procedures(caller):
+    await request(caller, "procedure")
+
+
 async def request_in_transactions(caller):
     await request(caller, "using")
 
@@ -203,10 +207,17 @@ async def long_transaction(caller, seconds):
     await caller.transaction([(asked["reference"], "reserve", asked) for asked in holds], pause=seconds / 2)
 
 
-async def quiet_request(caller):
+async def quiet_request(caller, way):
     asked = new_hold(caller) | {"tenant": "quiet", "also": []}
-    if hold := await caller.call(asked["reference"], "reserve", "sql", **asked):
-        await caller.call(asked["reference"], "settle", "sql", id=hold["id"], actual=caller.amount(0.1, 1))
+    if hold := await caller.call(asked["reference"], "reserve", way, **asked):
+        await caller.call(asked["reference"], "settle", way, id=hold["id"], actual=caller.amount(0.1, 1))
+
+
+async def bulky_hold(caller):
+    """Every answer about it repeats its metadata."""
+    asked = new_hold(caller, "bulky:", ttls=[None]) | {"tenant": "bulky", "also": []}
+    hold = await caller.call(asked["reference"], "reserve", metadata={"text": "x" * 4000}, **asked)
+    return hold and hold["id"]
 
 
 # Stories, with their weights.
@@ -220,5 +231,5 @@ ON_THE_LEDGER = {
     operator: 0.2,
     forgotten_hold: 0.1,
 }
-ON_A_CONNECTION = {request_in_sql: 2, request_in_transactions: 2, late_report: 1}
+ON_A_CONNECTION = {request_in_sql: 2, request_in_procedures: 2, request_in_transactions: 2, late_report: 1}
 ON_JOBS = {job: 1, late_report: 1}

@@ -1,4 +1,4 @@
-"""A worker process: many callers on one ledger, as tasks or as threads, until it is killed."""
+"""A worker process: one caller or many on one ledger, as tasks or as threads, until it is killed."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ def main(name, style, callers, rest_seconds):
     # Shorter than some outages, so that calls also end with an unknown outcome.
     ledger = (AsyncLedger if style == "async" else Ledger)(url, timeout=2)
     # Without a rest, calls that are not batched would keep the budgets locked, and jobs would outrun the policy.
-    rested = [(stories.ON_A_CONNECTION, 0.1), (stories.ON_JOBS, 0.05)]
+    rested = [(stories.ON_A_CONNECTION, 0.1), (stories.ON_JOBS, 0.05)] if callers > 1 else []
 
     async def keep_calling(number):
         caller = Caller(f"{name}.{number}", url, ledger, journal, Random(f"{name}.{number}"))

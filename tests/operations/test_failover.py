@@ -9,6 +9,7 @@ from decimal import Decimal
 import pytest
 from support import Daemon, Proxy, Standby, crash, freeze, holdkeeper, migrated, sql, wait_until
 from support.databases import with_ports
+from support.lone_callers import LoneCallers
 
 from holdkeeper import AsyncLedger, Ledger
 
@@ -126,3 +127,26 @@ def test_clients_and_the_daemon_carry_on_through_a_failover(own_postgres, lose, 
         holdkeeper(url, "check")
         holdkeeper(url, "status")
         daemon.stop()
+
+
+def test_eight_processes_of_one_caller_lose_no_acknowledged_call_in_a_failover(own_postgres, tmp_path):
+    primary = own_postgres
+    with Ledger(migrated(primary.url)) as ledger:
+        ledger.set_budget("acme", cap=1_000_000)
+    with Standby(primary) as standby, LoneCallers(standby.two_host_url(), ["acme"] * 8, tmp_path) as callers:
+        callers.wait_for_more_settles()
+        # The standby falls behind, so the primary dies with changes that only it has.
+        sql(standby.url, "ALTER SYSTEM SET primary_conninfo = ''")
+        sql(standby.url, "SELECT pg_reload_conf()")
+        wait_until(lambda: not sql(standby.url, "SELECT FROM pg_stat_wal_receiver"))
+        waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND application_name = 'holdkeeper'"
+        wait_until(lambda: len(sql(primary.url, waiting)) >= 8, what="every caller to wait for the standby")
+        crash(primary)
+        standby.promote()
+        callers.wait_for_more_settles()
+        acknowledged = callers.finish()
+
+        holds = sql(standby.url, "SELECT id, state, actual_usd FROM cost_ledger_hold")
+        assert sorted(holds) == sorted((hold_id, "reconciled", COST) for hold_id in acknowledged)
+        assert sql(standby.url, "SELECT spent, held FROM holdkeeper.balance('acme')") == [(COST * len(acknowledged), 0)]
+        holdkeeper(standby.url, "check")

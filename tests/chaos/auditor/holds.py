@@ -124,8 +124,8 @@ def _check_answer(case, history, call, outages):
         case.violate("on disk", f"{call.op} was told of hold {answer['id']}, but the reference has {row['id']}")
     if "state" not in answer:
         return
-    is_read_of_expiry = call.op in ("get", "find") and answer["state"] == "expired"
-    if is_read_of_expiry and any(0 < died - call.asked_at < _TICK_SECONDS for died, _ in outages):
+    # A plain read may see a change that is not flushed yet.
+    if call.op in ("get", "find") and any(0 < died - call.asked_at < _TICK_SECONDS for died, _ in outages):
         return
     if answer["state"] != "held" and row["state"] not in ("held", answer["state"]):
         case.violate("2", f"{call.op} was told that it is {answer['state']}, and now it is {row['state']}")
