@@ -1,12 +1,14 @@
 """When the daemon ticks, and what it needs for that."""
 
 from collections import Counter
+from contextlib import ExitStack
 from datetime import datetime
 
 import pytest
 from support import Daemon, PgBouncer, holdkeeper, sql, wait_until
 from support.daemons import backends, count_records
 from support.holds import seed, states
+from support.lone_callers import LoneCallers
 from support.sweeping import open_transaction
 
 from holdkeeper import Ledger
@@ -60,6 +62,31 @@ def test_run_no_catch_up_rests_after_a_full_tick_and_seals_meanwhile(url):
             wait_until(lambda: not sql(url, "SELECT FROM holdkeeper.audit_pending"), timeout=2.5, what="the seal")
         assert len(daemon.events("expiry_tick_complete")) == 1
     assert Counter(states(url)) == {"expired": 500, "held": 1}
+
+
+def test_400_holds_of_an_organisation_that_16_processes_call_on_expire_within_two_ticks(url, tmp_path):
+    with Ledger(url, timeout=60) as ledger:
+        ledger.set_budget("org", cap=None)
+        keys = [f"key{number}" for number in range(16)]
+        for key in keys:
+            ledger.set_budget(key, cap=None, also=["org"])
+        lapsed = seed(url, 400, tenant=keys)
+        with LoneCallers(url, keys, tmp_path) as callers:
+            callers.wait_for_more_settles()
+            expired = [hold_id for _ in range(2) for hold_id in ledger.run_tick().expired_hold_ids]
+            callers.wait_for_more_settles()
+    assert len(expired) == 400
+    assert sorted(expired) == lapsed
+
+
+def test_a_tick_that_had_to_leave_lapsed_holds_is_followed_by_another(url):
+    seed(url, 3)
+    with ExitStack() as locked:
+        locked.enter_context(open_transaction(url, "SELECT FROM holdkeeper.budget FOR UPDATE"))
+        with Daemon(url, "--tick-seconds", 300) as daemon:
+            assert daemon.wait_for("expiry_tick_complete")["holds_succeeded"] == 0
+            locked.close()
+            wait_until(lambda: states(url) == ["expired"] * 3)
 
 
 def test_the_daemon_works_through_pgbouncer(url):

@@ -59,7 +59,7 @@ def test_the_first_500_by_expiry_then_id_are_chosen_and_processed_by_id(any_url)
         assert expiry_order(any_url) == list(map(str, tied[:200] + oldest))
         pending, oldest_seconds = backlog(database)
         assert (pending, oldest_seconds >= 100) == (200, True)
-        assert (first.was_full, run_tick(database).was_full) == (True, False)
+        assert (first.left_some, run_tick(database).left_some) == (True, False)
         assert backlog(database) == (0, None)
 
 
@@ -209,9 +209,9 @@ def test_many_locked_budgets_cost_a_tick_one_second_of_waiting_at_most(url):
         url,
         """CREATE SEQUENCE public.waited_ms;
            ALTER FUNCTION holdkeeper.wait_for_budgets RENAME TO real_wait;
-           CREATE FUNCTION holdkeeper.wait_for_budgets(id uuid, ms integer) RETURNS void LANGUAGE sql AS $$
+           CREATE FUNCTION holdkeeper.wait_for_budgets(id uuid, name text, ms integer) RETURNS void LANGUAGE sql AS $$
                SELECT setval('public.waited_ms', nextval('public.waited_ms') - 1 + ms);
-               SELECT holdkeeper.real_wait(id, ms)
+               SELECT holdkeeper.real_wait(id, name, ms)
            $$""",
     )
     with open_transaction(url, LOCK_BUDGETS, "locked%"):
