@@ -64,6 +64,7 @@ def test_a_bad_value_is_refused_by_its_columns_name(url):
         "idempotency_key": [""],
         "estimated_usd": ["-1", "NaN", "Infinity", "1e15", None],
         "state": ["open"],
+        "charged": ["500"],
         "expires_at": ["infinity", "-infinity"],
         "created_at": ["-infinity"],
     }

@@ -11,7 +11,7 @@ from support.holds import seed, states
 from support.pages import ROOT
 from support.roles import Site, administer
 
-from holdkeeper import HoldkeeperError, Ledger
+from holdkeeper import HoldkeeperError, Ledger, Unavailable
 
 # The routines that a role may run with the owner's rights.
 FOR_BOTH = {
@@ -176,7 +176,8 @@ def test_role_names_that_need_quoting(postgres, spelling):
 
 
 def test_the_daemon_makes_no_ledger_call_and_the_application_no_tick(site):
-    with Ledger(site.app) as app, Ledger(site.daemon) as daemon:
+    with Ledger(site.app) as app:
+        daemon = Ledger(site.daemon)
         app.set_budget("acme", cap=10)
         hold = app.reserve("acme", 1, ttl=60)
         for call in (
@@ -189,6 +190,8 @@ def test_the_daemon_makes_no_ledger_call_and_the_application_no_tick(site):
         ):
             with pytest.raises(HoldkeeperError, match="lacks a right"):
                 call()
+        with pytest.raises(Unavailable, match=r"2 costs could not be sent.*lacks a right"):
+            daemon.close()
         others = '[{"op": "reserve", "tenant": "acme", "reference": "r", "amount": 1}, {"op": "adjust", "amount": 1}]'
         [(answers,)] = sql(site.daemon, "CALL holdkeeper.submit('verdicts', %s, NULL, NULL, NULL)", others)
         assert [answer["status"] for answer in answers] == ["invalid_input"] * 2

@@ -3,9 +3,8 @@
 
 -- `renewable_before` spares the leases that a living worker may have had no chance to renew.
 CREATE OR REPLACE FUNCTION holdkeeper.is_due(hold anyelement, renewable_before timestamptz, prefixes text[])
-RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
-    SELECT (NOT holdkeeper.is_renewable(hold) OR hold.expires_at < renewable_before)
-       AND NOT holdkeeper.is_covered(hold, prefixes)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT holdkeeper.had_chance_to_renew(hold, renewable_before) AND NOT holdkeeper.is_covered(hold, prefixes)
 $$;
 
 -- The first `wanted` lapsed holds that nobody has locked, in id order. Those that failed before come last in line.

@@ -1,14 +1,16 @@
 -- One tick. A procedure that commits cannot have its owner's rights, so these two run with their caller's.
 
--- Tries one hold, and says how that went:
---   expired, skipped
---   budget_locked           `detail` names the budget
---   failed, lock_timed_out  `detail` is the error, and the failure is noted
---   cancelled
--- It first waits `budget_wait_ms` for the budget `wait_for`, if any. `other_wait_ms` is for the locks of a host's trigger.
+DROP TYPE IF EXISTS holdkeeper.expiry_attempt CASCADE;
+CREATE TYPE holdkeeper.expiry_attempt AS (
+    outcome text,  -- expired, skipped, budget_locked, failed, lock_timed_out or cancelled
+    detail  text   -- the locked budget's name, or the error
+);
+
+-- Tries one hold, and notes a failure. It first waits `budget_wait_ms` for the budget `wait_for`, if any.
+-- `other_wait_ms` is for the locks of a host's trigger.
 CREATE OR REPLACE FUNCTION holdkeeper.try_expiry(
     hold_id uuid, tick_id text, renewable_before timestamptz, wait_for text, budget_wait_ms integer,
-    other_wait_ms integer, as_caller boolean, OUT outcome text, OUT detail text
+    other_wait_ms integer, as_caller boolean, OUT tried holdkeeper.expiry_attempt
 ) LANGUAGE plpgsql AS $$
 DECLARE
     is_expired boolean;
@@ -22,17 +24,17 @@ BEGIN
     END IF;
     is_expired := CASE WHEN as_caller THEN holdkeeper.expire_hold(hold_id, tick_id, renewable_before)
                        ELSE holdkeeper.expire_hold_as_owner(hold_id, tick_id, renewable_before) END;
-    outcome := CASE WHEN is_expired THEN 'expired' ELSE 'skipped' END;
+    tried.outcome := CASE WHEN is_expired THEN 'expired' ELSE 'skipped' END;
 EXCEPTION
     WHEN SQLSTATE 'HK001' THEN
-        outcome := 'budget_locked';
-        GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
+        tried.outcome := 'budget_locked';
+        GET STACKED DIAGNOSTICS tried.detail = PG_EXCEPTION_DETAIL;
     WHEN query_canceled THEN
-        outcome := 'cancelled';
+        tried.outcome := 'cancelled';
     WHEN OTHERS OR assert_failure THEN
-        outcome := CASE WHEN SQLSTATE = '55P03' THEN 'lock_timed_out' ELSE 'failed' END;
-        detail := SQLERRM;
-        PERFORM holdkeeper.note_expiry_failure(hold_id, detail);
+        tried.outcome := CASE WHEN SQLSTATE = '55P03' THEN 'lock_timed_out' ELSE 'failed' END;
+        tried.detail := SQLERRM;
+        PERFORM holdkeeper.note_expiry_failure(hold_id, SQLERRM);
 END $$;
 
 -- Each hold commits by itself without waiting for the disk; the seal at the end flushes them all at once.
@@ -56,7 +58,7 @@ DECLARE
     wanted integer;
     chosen uuid[];
     hold_id uuid;
-    tried record;
+    tried holdkeeper.expiry_attempt;
     wait_ms integer;
     ignored text;
 BEGIN

@@ -7,8 +7,8 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT hold.estimated_usd::numeric $$;
 CREATE OR REPLACE FUNCTION holdkeeper.budgets_of(hold anyelement) RETURNS text[]
 LANGUAGE sql IMMUTABLE AS $$ SELECT ARRAY[hold.tenant_id::text] $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.is_renewable(hold anyelement) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT false $$;
+CREATE OR REPLACE FUNCTION holdkeeper.had_chance_to_renew(hold anyelement, renewable_before timestamptz)
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$ SELECT true $$;  -- its holds are never renewed
 
 CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold anyelement, prefixes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT false $$;

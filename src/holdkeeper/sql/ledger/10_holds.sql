@@ -11,8 +11,13 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT greatest(hold.charged - hold.given_back, 0) 
 CREATE OR REPLACE FUNCTION holdkeeper.budgets_of(hold holdkeeper.hold) RETURNS text[]
 LANGUAGE sql IMMUTABLE AS $$ SELECT array_prepend(hold.tenant_id, hold.also) $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.is_renewable(hold holdkeeper.hold) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT hold.ttl_seconds IS NOT NULL $$;
+-- Whether its worker could have renewed its lease in time. A daemon overlooks stalls of up to 2 s, which can lapse a very
+-- short lease, so that gets as long again.
+CREATE OR REPLACE FUNCTION holdkeeper.had_chance_to_renew(hold holdkeeper.hold, renewable_before timestamptz)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT hold.ttl_seconds IS NULL
+        OR hold.expires_at < renewable_before - CASE WHEN hold.ttl_seconds < 5 THEN interval '2 s' ELSE '0' END
+$$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold holdkeeper.hold, prefixes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT hold.idempotency_key ^@ ANY (prefixes) $$;

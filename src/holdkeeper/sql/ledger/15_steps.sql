@@ -5,30 +5,28 @@ CREATE TYPE holdkeeper.effect AS (
     status  text,
     message text,
     kind    text,            -- of the audit record that is due, if any
-    hold    holdkeeper.hold  -- as the call leaves it, with a higher version if it is to be stored
+    hold    holdkeeper.hold  -- as the call leaves it, or NULL if there is nothing to store
 );
+
+CREATE OR REPLACE FUNCTION holdkeeper.unchanged(status text, message text DEFAULT NULL) RETURNS holdkeeper.effect
+LANGUAGE sql IMMUTABLE AS $$ SELECT ROW(status, message, NULL, NULL)::holdkeeper.effect $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.changed(hold holdkeeper.hold, kind text, status text DEFAULT 'ok')
+RETURNS holdkeeper.effect LANGUAGE sql IMMUTABLE AS $$ SELECT ROW(status, NULL, kind, hold)::holdkeeper.effect $$;
 
 -- `budgets` are those that a reserve would count against now.
 CREATE OR REPLACE FUNCTION holdkeeper.step(call holdkeeper.call, hold holdkeeper.hold, budgets text[], at timestamptz)
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    is_open CONSTANT boolean := hold.state = 'held';
-    refused text;
 BEGIN
-    IF call.seen_version IS NOT NULL THEN
-        refused := CASE WHEN NOT is_open THEN 'already_closed'
-                        WHEN hold.version <> call.seen_version THEN 'changed' END;
-    ELSIF NOT is_open AND call.op IN ('reserve', 'heartbeat', 'resize') THEN
-        refused := 'hold_closed';
-    END IF;
-    IF refused IS NOT NULL THEN
-        RETURN holdkeeper.unchanged(hold, refused, format('Hold %s is %s.', hold.id, hold.state));
+    IF (hold.state <> 'held' AND call.op IN ('reserve', 'heartbeat', 'resize'))
+       OR (call.seen_version IS NOT NULL AND (hold.state <> 'held' OR hold.version <> call.seen_version)) THEN
+        RETURN holdkeeper.unchanged(
+            CASE WHEN call.seen_version IS NULL THEN 'hold_closed' WHEN hold.state = 'held' THEN 'changed'
+                 ELSE 'already_closed' END,
+            format('Hold %s is %s.', hold.id, hold.state));
     END IF;
 
-    IF call.op = 'withdraw' THEN
-        RETURN holdkeeper.step_withdraw(call, hold, at);
-    END IF;
-    hold.is_unused := hold.is_unused AND call.op = 'reserve' AND call.hold_id IS NOT DISTINCT FROM hold.id;
+    hold.is_unused := hold.is_unused AND holdkeeper.names_reference(call) AND call.hold_id IS NOT DISTINCT FROM hold.id;
     CASE call.op
     WHEN 'settle' THEN RETURN holdkeeper.step_settle(call, hold, at);
     WHEN 'heartbeat' THEN RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
@@ -37,32 +35,14 @@ BEGIN
     WHEN 'resize' THEN RETURN holdkeeper.step_resize(call, hold);
     WHEN 'refund' THEN RETURN holdkeeper.step_refund(call, hold);
     WHEN 'reserve' THEN RETURN holdkeeper.step_reserve_again(call, hold, budgets, at);
+    WHEN 'withdraw' THEN RETURN holdkeeper.step_withdraw(call, hold, at);
     END CASE;
-END $$;
-
-CREATE OR REPLACE FUNCTION holdkeeper.unchanged(
-    hold holdkeeper.hold, status text, message text DEFAULT NULL, OUT effect holdkeeper.effect
-) LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    effect.status := status;
-    effect.message := message;
-    effect.hold := hold;
-END $$;
-
-CREATE OR REPLACE FUNCTION holdkeeper.changed(
-    hold holdkeeper.hold, kind text, status text DEFAULT 'ok', OUT effect holdkeeper.effect
-) LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    hold.version := coalesce(hold.version + 1, 0);
-    effect.status := status;
-    effect.kind := kind;
-    effect.hold := hold;
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.renewed(INOUT hold holdkeeper.hold, at timestamptz)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF hold.state = 'held' AND holdkeeper.is_renewable(hold) THEN
+    IF hold.state = 'held' AND hold.ttl_seconds IS NOT NULL THEN
         hold.expires_at := holdkeeper.lease_end(hold.ttl_seconds, at);
     END IF;
 END $$;
@@ -72,8 +52,8 @@ CREATE OR REPLACE FUNCTION holdkeeper.step_settle(call holdkeeper.call, hold hol
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF hold.settled_at IS NOT NULL THEN
-        RETURN CASE WHEN call.amount = hold.charged THEN holdkeeper.unchanged(hold, 'replayed')
-                    ELSE holdkeeper.unchanged(hold, 'conflict', format(
+        RETURN CASE WHEN call.amount = hold.charged THEN holdkeeper.unchanged('replayed')
+                    ELSE holdkeeper.unchanged('conflict', format(
                         'Hold %s was settled at %s, not %s.', hold.id, hold.charged, call.amount)) END;
     END IF;
     hold.charged := call.amount;
@@ -96,14 +76,14 @@ BEGIN
     ELSIF hold.state = 'held' THEN
         RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
     END IF;
-    RETURN holdkeeper.unchanged(hold, 'ok');
+    RETURN holdkeeper.unchanged('ok');
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.step_release(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF hold.state <> 'held' THEN
-        RETURN holdkeeper.unchanged(hold, CASE WHEN hold.state = 'refunded' THEN 'replayed' ELSE 'ok' END);
+        RETURN holdkeeper.unchanged(CASE WHEN hold.state = 'refunded' THEN 'replayed' ELSE 'ok' END);
     END IF;
     hold.state := 'refunded';
     hold.refunded_at := at;
@@ -127,10 +107,10 @@ DECLARE
     amount CONSTANT numeric := coalesce(call.amount, refundable);
 BEGIN
     IF hold.state = 'held' THEN
-        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+        RETURN holdkeeper.unchanged('conflict', format(
             'Hold %s is still open; settle or release it before a refund.', hold.id));
     ELSIF amount > refundable THEN
-        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+        RETURN holdkeeper.unchanged('conflict', format(
             'Hold %s has %s left to refund, not %s.', hold.id, trim_scale(refundable), amount));
     END IF;
     hold.given_back := hold.given_back + amount;
@@ -154,7 +134,7 @@ DECLARE
         END;
 BEGIN
     IF difference IS NOT NULL THEN
-        RETURN holdkeeper.unchanged(hold, 'conflict', format(
+        RETURN holdkeeper.unchanged('conflict', format(
             'Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, difference));
     END IF;
     RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL, CASE WHEN is_own THEN 'ok' ELSE 'replayed' END);
@@ -165,8 +145,8 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.step_withdraw(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT hold.is_unused OR hold.id <> call.hold_id THEN
-        RETURN holdkeeper.unchanged(hold, 'ok');
+    IF NOT hold.is_unused THEN
+        RETURN holdkeeper.unchanged('ok');
     END IF;
     hold.is_unused := false;
     hold.idempotency_key := 'cancelled:' || hold.id;

@@ -19,6 +19,9 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT date_bin('15 minutes', at, 'epoch') $$;
 CREATE OR REPLACE FUNCTION holdkeeper.period_has(budget holdkeeper.budget, day date) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT day >= budget.first_day AND day < budget.end_day $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.is_current(budget holdkeeper.budget, at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT holdkeeper.period_has(budget, holdkeeper.local_day(budget, at)) $$;
+
 -- The budget with `spent` as of the period that `at` lies in. No job resets anything: the first call of a new
 -- period, or after a change of settings, sums what was charged between that period's two ends.
 CREATE OR REPLACE FUNCTION holdkeeper.in_period(INOUT budget holdkeeper.budget, at timestamptz)
@@ -51,17 +54,19 @@ LANGUAGE sql STABLE AS $$
         (day - interval '1 s') AT TIME ZONE budget.timezone + interval '1 s') END
 $$;
 
--- Of these budgets, the one with the least available, if that is too little for `amount`. Otherwise NULL.
-CREATE OR REPLACE FUNCTION holdkeeper.without_room(
-    budgets holdkeeper.budget[], amount numeric, OUT tightest holdkeeper.budget
-) LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.lacks_room(budget holdkeeper.budget, amount numeric) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT holdkeeper.available(budget) < amount OR holdkeeper.allows_nothing(budget) $$;
+
+-- Of the budgets that lack room for `amount`, the first with the least available.
+CREATE OR REPLACE FUNCTION holdkeeper.tightest(budgets holdkeeper.budget[], amount numeric, OUT tightest holdkeeper.budget)
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     budget holdkeeper.budget;
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
-        IF holdkeeper.available(budget) < amount OR (holdkeeper.allows_nothing(budget) AND tightest IS NULL) THEN
+        IF holdkeeper.lacks_room(budget, amount)
+           AND (holdkeeper.available(budget) >= holdkeeper.available(tightest)) IS NOT TRUE THEN
             tightest := budget;
-            amount := holdkeeper.available(budget);
         END IF;
     END LOOP;
 END $$;

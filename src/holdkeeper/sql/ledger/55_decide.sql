@@ -1,61 +1,104 @@
 -- What one call does, given its hold and its budgets.
 
--- `hold` is set if that is to be stored, and `change` if there is one to post.
+DROP TYPE IF EXISTS holdkeeper.decision CASCADE;
+CREATE TYPE holdkeeper.decision AS (
+    answer json,
+    hold   holdkeeper.hold,   -- if it is to be stored
+    change holdkeeper.change  -- if there is one to post
+);
+
+CREATE OR REPLACE FUNCTION holdkeeper.only_answer(answer json) RETURNS holdkeeper.decision
+LANGUAGE sql IMMUTABLE AS $$ SELECT ROW(answer, NULL, NULL)::holdkeeper.decision $$;
+
+-- `names` are those of its budgets, the tenant first.
 CREATE OR REPLACE FUNCTION holdkeeper.decide(
-    call holdkeeper.call, before holdkeeper.hold, budgets holdkeeper.budget[], names text[], at timestamptz,
-    OUT answer json, OUT hold holdkeeper.hold, OUT change holdkeeper.change
-) LANGUAGE plpgsql AS $$
+    call holdkeeper.call, before holdkeeper.hold, budgets holdkeeper.budget[], names text[], at timestamptz
+) RETURNS holdkeeper.decision LANGUAGE plpgsql AS $$
 DECLARE
     effect holdkeeper.effect;
     after holdkeeper.hold;
-    short holdkeeper.budget;
-    balance jsonb;
+    change holdkeeper.change;
+    answer json;
 BEGIN
     IF holdkeeper.has_receipt(call) THEN
         answer := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
         IF answer IS NOT NULL THEN
-            RETURN;
+            RETURN holdkeeper.only_answer(answer);
         END IF;
     END IF;
     IF (before.id IS NULL OR call.op <> 'reserve') AND holdkeeper.is_late(call.not_after) THEN
-        answer := holdkeeper.refusal('busy', NULL);
-        RETURN;
-    END IF;
-
-    IF before.id IS NOT NULL THEN
+        RETURN holdkeeper.only_answer(holdkeeper.refusal('busy', NULL));
+    ELSIF before.id IS NOT NULL THEN
         effect := holdkeeper.step(call, before, names, at);
     ELSIF call.op = 'reserve' THEN
         effect := holdkeeper.changed(holdkeeper.new_hold(call, names[2:], at), 'hold_reserved');
     ELSE
-        effect := holdkeeper.effect_without_hold(call, budgets[1]);
+        RETURN holdkeeper.decide_without_hold(call, budgets[1], names, at);
     END IF;
-    after := effect.hold;
 
+    after := effect.hold;
+    IF after.id IS NULL THEN
+        RETURN holdkeeper.only_answer(holdkeeper.answer(effect.status, before, at, effect.message));
+    END IF;
+    after.version := coalesce(before.version + 1, 0);
     IF effect.kind IS NOT NULL THEN
-        change := holdkeeper.change_of(call, effect.kind, before, after);
+        change := holdkeeper.change_of(call, effect.kind, names, before, after);
         -- An estimate needs room. A cost does not: the work is done.
         IF effect.kind = 'hold_reserved' OR change.held_change > 0 THEN
-            short := holdkeeper.without_room(budgets, change.held_change);
-            IF short.tenant_id IS NOT NULL THEN
-                answer := holdkeeper.over_budget(short, change.held_change, before, at);
-                change := NULL;
-                RETURN;
+            answer := holdkeeper.refusal_for_room(budgets, change.held_change, before, at);
+            IF answer IS NOT NULL THEN
+                RETURN holdkeeper.only_answer(answer);
             END IF;
-        ELSIF after.id IS NULL THEN
-            change.budgets := names;
-            balance := holdkeeper.balance_json(holdkeeper.posted(budgets[1], change));
         END IF;
     END IF;
+    IF holdkeeper.has_receipt(call) THEN
+        PERFORM holdkeeper.save_receipt(call, names[1], at);
+    END IF;
+    RETURN ROW(holdkeeper.answer(effect.status, after, at), after, change)::holdkeeper.decision;
+END $$;
 
-    IF holdkeeper.has_receipt(call) AND effect.status = 'ok' THEN
-        -- At once, so that a repeat later in the same batch finds it.
-        INSERT INTO holdkeeper.receipt (op, tenant_id, reference, hold_id, amount, note, at)
-        VALUES (call.op, names[1], call.reference, call.hold_id, call.amount, call.note, at);
+-- A grant, an adjustment, or the withdrawal of a reserve that never applied.
+CREATE OR REPLACE FUNCTION holdkeeper.decide_without_hold(
+    call holdkeeper.call, own_budget holdkeeper.budget, names text[], at timestamptz
+) RETURNS holdkeeper.decision LANGUAGE plpgsql AS $$
+DECLARE
+    decision holdkeeper.decision;
+BEGIN
+    IF call.op = 'withdraw' THEN
+        RETURN holdkeeper.only_answer(holdkeeper.answer('ok', NULL, at));
+    ELSIF call.op = 'grant' AND NOT own_budget.prepaid THEN
+        RETURN holdkeeper.only_answer(holdkeeper.refusal('invalid_input', format(
+            'Budget %s is not prepaid, so it takes no grant; change its cap instead.', to_json(call.tenant))));
     END IF;
-    IF after.version IS DISTINCT FROM before.version THEN
-        hold := after;
-    END IF;
-    answer := holdkeeper.answer(effect.status, after, at, effect.message, balance);
+    PERFORM holdkeeper.save_receipt(call, names[1], at);
+    decision.change := holdkeeper.change_of(
+        call, CASE call.op WHEN 'grant' THEN 'credit_granted' ELSE 'spend_adjusted' END, names, NULL, NULL);
+    decision.answer := holdkeeper.answer(
+        'ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.posted(own_budget, decision.change)));
+    RETURN decision;
+END $$;
+
+-- NULL if each of the budgets has room. Otherwise it names the one with the least.
+CREATE OR REPLACE FUNCTION holdkeeper.refusal_for_room(
+    budgets holdkeeper.budget[], amount numeric, hold holdkeeper.hold, at timestamptz
+) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    budget holdkeeper.budget;
+BEGIN
+    FOREACH budget IN ARRAY budgets LOOP
+        IF holdkeeper.lacks_room(budget, amount) THEN
+            RETURN holdkeeper.over_budget(holdkeeper.tightest(budgets, amount), amount, hold, at);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- At once, so that a repeat later in the same batch finds it.
+CREATE OR REPLACE FUNCTION holdkeeper.save_receipt(call holdkeeper.call, tenant text, at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, hold_id, amount, note, at)
+    VALUES (call.op, tenant, call.reference, call.hold_id, call.amount, call.note, at);
 END $$;
 
 -- NULL if no call of this kind has had its reference.
@@ -75,39 +118,19 @@ BEGIN
     END;
 END $$;
 
--- Of a grant, an adjustment, or the withdrawal of a reserve that never applied.
-CREATE OR REPLACE FUNCTION holdkeeper.effect_without_hold(
-    call holdkeeper.call, budget holdkeeper.budget, OUT effect holdkeeper.effect
-) LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF call.op = 'grant' AND NOT budget.prepaid THEN
-        effect.status := 'invalid_input';
-        effect.message := format(
-            'Budget %s is not prepaid, so it takes no grant; change its cap instead.', to_json(call.tenant));
-    ELSE
-        effect.status := 'ok';
-        effect.kind := CASE call.op WHEN 'grant' THEN 'credit_granted' WHEN 'adjust' THEN 'spend_adjusted' END;
-    END IF;
-END $$;
-
 -- What a call means for budgets: the difference that it made to its hold, or else the amount that it stated.
+-- This is one expression, since it is on every call's way. Its values are in the order of the type's fields.
 CREATE OR REPLACE FUNCTION holdkeeper.change_of(
-    call holdkeeper.call, kind text, before holdkeeper.hold, after holdkeeper.hold, OUT change holdkeeper.change
-) LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    change.kind := kind;
-    change.op := call.op;
-    change.actor := coalesce(call.actor, 'application');
-    change.policy := call.policy;
-    change.budgets := holdkeeper.budgets_of(after);
-    change.hold_id := after.id;
-    change.hold_version := after.version;
-    change.state := after.state;
-    change.expires_at := CASE WHEN kind = 'hold_reserved' THEN after.expires_at END;
-    change.reference := coalesce(call.reference, after.idempotency_key);
-    change.held_change := holdkeeper.reserved(after) - holdkeeper.reserved(before);
-    change.charge := CASE WHEN call.op = 'adjust' THEN call.amount
-                          ELSE holdkeeper.net_cost(after) - holdkeeper.net_cost(before) END;
-    change.cap_change := CASE WHEN call.op = 'grant' THEN call.amount END;
-    change.amount := coalesce(call.amount, nullif(-change.charge, 0));  -- a refund of everything states none
-END $$;
+    call holdkeeper.call, kind text, names text[], before holdkeeper.hold, after holdkeeper.hold
+) RETURNS holdkeeper.change LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(
+        kind, call.op, coalesce(call.actor, 'application'), call.policy, NULL,  -- no tick
+        names, after.id, after.version, after.state, CASE WHEN kind = 'hold_reserved' THEN after.expires_at END,
+        coalesce(call.reference, after.idempotency_key),
+        coalesce(call.amount, nullif(after.given_back - before.given_back, 0)),  -- a refund of everything states none
+        holdkeeper.reserved(after) - holdkeeper.reserved(before),
+        CASE WHEN call.op = 'adjust' THEN call.amount ELSE holdkeeper.net_cost(after) - holdkeeper.net_cost(before) END,
+        CASE WHEN call.op = 'grant' THEN call.amount END,
+        NULL  -- see undone_by()
+    )::holdkeeper.change
+$$;

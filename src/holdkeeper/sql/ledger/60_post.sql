@@ -1,5 +1,6 @@
 -- Posting: the one way in which a change reaches budgets, whether from a call, an expiry or a hold inserted by hand.
--- Whoever posts locks the budgets, takes each through posted() for each of its changes, and calls save_changes().
+-- posted() says what it does to each of its budgets, which must be locked. post() does that for one change and stores
+-- it. For many at once, their poster takes the budgets through posted() in memory, and calls save_changes().
 
 CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, change holdkeeper.change)
 LANGUAGE plpgsql STABLE AS $$
@@ -12,6 +13,23 @@ BEGIN
     ELSIF change.cap_change <> 0 THEN
         budget.cap := budget.cap + change.cap_change;
     END IF;
+END $$;
+
+-- `budgets` are the change's own, in its order.
+CREATE OR REPLACE FUNCTION holdkeeper.post(change holdkeeper.change, budgets holdkeeper.budget[], at timestamptz)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    new holdkeeper.budget;
+    ignored boolean := holdkeeper.record_changes(ARRAY[change], at);
+BEGIN
+    FOREACH new IN ARRAY budgets LOOP
+        new := holdkeeper.posted(new, change);
+        UPDATE holdkeeper.budget SET cap = new.cap, held = new.held, spent = new.spent WHERE tenant_id = new.tenant_id;
+    END LOOP;
+    IF change.charge <> 0 THEN
+        RETURN holdkeeper.save_charges(ARRAY[change], budgets, change.budgets, at);
+    END IF;
+    RETURN true;
 END $$;
 
 -- Writes the changes' records and charges, and the budgets as they leave them. `names` are those of the budgets.
@@ -81,17 +99,15 @@ CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at t
 LANGUAGE plpgsql AS $$
 DECLARE
     name text;
-    locked holdkeeper.budget;
-    budgets holdkeeper.budget[] := '{}';
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
-        SELECT * INTO locked FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED;
-        IF FOUND THEN
-            budgets := array_append(budgets, holdkeeper.posted(locked, change));
+        UPDATE holdkeeper.budget SET held = (holdkeeper.posted(budget, change)).held
+        WHERE tenant_id = (SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
+        CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.
-        ELSIF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN
+        IF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN
             RAISE EXCEPTION 'budget is locked' USING ERRCODE = 'HK001', DETAIL = name;
         END IF;
     END LOOP;
-    RETURN holdkeeper.save_changes(ARRAY[change], budgets, change.budgets, at);
+    RETURN holdkeeper.record_changes(ARRAY[change], at);
 END $$;

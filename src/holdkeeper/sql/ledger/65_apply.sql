@@ -1,17 +1,16 @@
 -- A batch from start to end: read the calls, lock their rows, decide each call in turn on copies of those rows in
--- memory, and write each table once. A single call is a batch of one. Only this function changes the copies.
+-- memory, and write each table once. Only this function changes the copies.
 
 -- Returns the calls' answers, in order. See the locks' file for the other arguments.
-CREATE OR REPLACE FUNCTION holdkeeper.apply_calls(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
+CREATE OR REPLACE FUNCTION holdkeeper.apply_batch(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    calls holdkeeper.call[] := holdkeeper.read_calls(batch);
-    needed CONSTANT text[] := holdkeeper.budgets_needed(calls);
+    asked holdkeeper.batch := holdkeeper.read_batch(batch);
     -- Budgets are locked first, then holds, and only then is the clock read.
-    ignored boolean := takes_turn AND needed <> '{}' AND holdkeeper.wait_for_turn(needed);
-    budgets holdkeeper.budget[] := CASE WHEN needed = '{}' THEN '{}'
-                                        ELSE holdkeeper.lock_budgets(needed, lock_wait_ms, wait_for) END;
-    targeted record := holdkeeper.find_targets(calls);
+    ignored boolean := takes_turn AND asked.budgets <> '{}' AND holdkeeper.wait_for_turn(asked.budgets);
+    budgets holdkeeper.budget[] := CASE WHEN asked.budgets = '{}' THEN '{}'
+                                        ELSE holdkeeper.lock_budgets(asked.budgets, lock_wait_ms, wait_for) END;
+    targeted holdkeeper.batch := holdkeeper.find_references(asked);
     holds holdkeeper.hold[] := CASE WHEN targeted.hold_ids = '{}' THEN '{}'
                                     ELSE holdkeeper.lock_holds(targeted.hold_ids) END;
     at CONSTANT timestamptz := holdkeeper.clock();
@@ -23,16 +22,19 @@ DECLARE
     changes holdkeeper.change[] := '{}';
     answers json[] := '{}';
     call holdkeeper.call;
+    budget holdkeeper.budget;
     hold holdkeeper.hold;
     change holdkeeper.change;
-    own record;
-    decision record;
+    own holdkeeper.own_budgets;
+    decision holdkeeper.decision;
     name text;
     slot integer;
 BEGIN
-    FOR slot IN 1 .. cardinality(budgets) LOOP
-        budgets[slot] := holdkeeper.in_period(budgets[slot], at);
-        budget_names[slot] := (budgets[slot]).tenant_id;
+    FOREACH budget IN ARRAY budgets LOOP
+        budget_names := array_append(budget_names, budget.tenant_id);
+        IF NOT holdkeeper.is_current(budget, at) THEN
+            budgets[cardinality(budget_names)] := holdkeeper.in_period(budget, at);
+        END IF;
     END LOOP;
     FOREACH hold IN ARRAY holds LOOP
         hold_ids := array_append(hold_ids, hold.id);

@@ -9,6 +9,8 @@ DECLARE
         holdkeeper.amount_problem('estimated_usd', NEW.estimated_usd),
         CASE WHEN NEW.state NOT IN ('held', 'reconciled', 'refunded', 'expired')
              THEN 'state must be held, reconciled, refunded or expired.' END,
+        CASE WHEN NEW.charged <> 0 OR NEW.given_back <> 0 OR NEW.settled_at IS NOT NULL
+             THEN 'charged, given_back and settled_at are set by the ledger; settle the hold to record its cost.' END,
         CASE WHEN NEW.created_at NOT BETWEEN '0002-01-01' AND '9999-01-01'
              THEN 'created_at must be a real date; leave it out for the present time.' END,
         CASE WHEN NEW.expires_at NOT BETWEEN '0002-01-01' AND '9999-01-01'
@@ -21,6 +23,7 @@ BEGIN
     NEW.first_amount := NEW.estimated_usd;
     NEW.created_at := coalesce(NEW.created_at, holdkeeper.clock());
     NEW.also := (holdkeeper.reach(ARRAY[NEW.tenant_id COLLATE "default"]))[2:];
+    PERFORM set_config('holdkeeper.has_inserted_by_hand', 'on', true);
     RETURN NEW;
 END $$;
 
@@ -36,11 +39,10 @@ DECLARE
     hold holdkeeper.hold;
     changes holdkeeper.change[] := '{}';
 BEGIN
-    PERFORM FROM inserted WHERE by_hand LIMIT 1;
-    IF NOT FOUND THEN
+    names := ARRAY(SELECT DISTINCT unnest(tenant_id || also) COLLATE "C" FROM inserted WHERE by_hand ORDER BY 1);
+    IF names = '{}' THEN
         RETURN NULL;
     END IF;
-    names := ARRAY(SELECT DISTINCT unnest(tenant_id || also) COLLATE "C" FROM inserted WHERE by_hand ORDER BY 1);
     -- This locks the budgets in order, and gives each unknown tenant a row to total its holds.
     INSERT INTO holdkeeper.budget (tenant_id) SELECT unnest(names)
     ON CONFLICT (tenant_id) DO UPDATE SET held = budget.held WHERE false;
@@ -49,7 +51,7 @@ BEGIN
     call.actor := 'insert';
     FOR hold IN SELECT * FROM inserted WHERE by_hand AND state = 'held' LOOP
         call.amount := hold.estimated_usd;
-        changes := array_append(changes, holdkeeper.change_of(call, 'hold_reserved', NULL, hold));
+        changes := array_append(changes, holdkeeper.change_of(call, 'hold_reserved', hold.tenant_id || hold.also, NULL, hold));
         IF cardinality(changes) = 1000 THEN
             PERFORM holdkeeper.post_all(changes, holdkeeper.clock());
             changes := '{}';
@@ -77,5 +79,8 @@ BEGIN
     PERFORM holdkeeper.save_changes(changes, locked, names, at);
 END $$;
 
+-- The setting spares the ledger's own inserts the call.
 CREATE OR REPLACE TRIGGER count_inserted_holds AFTER INSERT ON holdkeeper.hold
-    REFERENCING NEW TABLE AS inserted FOR EACH STATEMENT EXECUTE FUNCTION holdkeeper.count_inserted_holds();
+    REFERENCING NEW TABLE AS inserted FOR EACH STATEMENT
+    WHEN (current_setting('holdkeeper.has_inserted_by_hand', true) = 'on')
+    EXECUTE FUNCTION holdkeeper.count_inserted_holds();

@@ -1,2 +1,2 @@
--- Version 1's functions that have other arguments.
-DROP ROUTINE IF EXISTS holdkeeper.wait_for_budgets, holdkeeper.sweep;
+-- Version 1's functions that are gone, or have other arguments.
+DROP ROUTINE IF EXISTS holdkeeper.wait_for_budgets, holdkeeper.sweep, holdkeeper.is_renewable;
