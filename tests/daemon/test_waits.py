@@ -13,6 +13,13 @@ TICK = "CALL holdkeeper.sweep('tick', 'infinity', 5)"
 WAITS = {
     "holdkeeper.chain_head": ["SELECT holdkeeper.seal()", TICK],
     "holdkeeper.hold": [TICK],
+    "holdkeeper.expiry_failure": [TICK],
+    "holdkeeper.audit_pending, holdkeeper.expiry_failure": [TICK],
+    "holdkeeper.policy": [
+        "SELECT holdkeeper.cover_prefix('job:', 'policy')",
+        "SELECT holdkeeper.note_policy_run('job:', 0, NULL, true)",
+        "SELECT holdkeeper.drop_prefix('job:', true)",
+    ],
     "holdkeeper.daemon, holdkeeper.relay": [
         "SELECT holdkeeper.touch_daemon(gen_random_uuid(), 'host', 1, 30, NULL, 0, NULL)",
         "SELECT holdkeeper.forget_daemon(gen_random_uuid())",

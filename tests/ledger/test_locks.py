@@ -109,7 +109,8 @@ def test_set_budget_beside_a_transaction_that_links_and_then_reserves(
     assert list(ledger.reserve("two", 1, ttl=60).also) == ["acme"]
 
 
-@pytest.mark.parametrize(("way", "seconds"), [*((way, 0.01) for way in WAYS), ("function", 0.15), ("procedure", 0.15)])
+@pytest.mark.parametrize("seconds", [0.01, 0.15])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_call_is_not_starved_by_two_budgets_that_are_each_kept_busy(ledger, url, connect, background, way, seconds):
     ledger.set_budget("other", cap=100)
     stop, turns = threading.Event(), []

@@ -83,7 +83,7 @@ END $$;
 
 -- A failing hold is retried on the next tick, then after 30 s, doubling to 5 minutes.
 CREATE OR REPLACE FUNCTION holdkeeper.note_expiry_failure(failed_id uuid, message text) RETURNS void
-LANGUAGE sql AS $$
+LANGUAGE sql SET lock_timeout = '2s' AS $$
     INSERT INTO holdkeeper.expiry_failure AS failure (hold_id, failures, retry_at, error)
     VALUES (failed_id, 1, holdkeeper.clock(), message)
     ON CONFLICT (hold_id) DO UPDATE SET

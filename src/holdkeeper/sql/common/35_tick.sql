@@ -115,7 +115,7 @@ BEGIN
     END LOOP;
 
     expired := ARRAY(SELECT id FROM unnest(expired) id ORDER BY id);
-    ignored := set_config('synchronous_commit', 'off', true);
+    ignored := set_config('synchronous_commit', 'off', true) || set_config('lock_timeout', '2s', true);
     PERFORM holdkeeper.finish_tick(tick_id, expired);
     PERFORM holdkeeper.forget_failures(
         CASE WHEN as_caller THEN holdkeeper.outdated_failures() ELSE holdkeeper.outdated_failures_as_owner() END);

@@ -29,7 +29,7 @@ EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 -- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other is locked, so
--- that the wait delays no other budget. The rest share a brief wait.
+-- that the wait delays no other budget. The rest share as long again, or two busy budgets would never be won together.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(
     names text[], lock_wait_ms integer, wait_for text, OUT locked holdkeeper.budget[]
 ) LANGUAGE plpgsql AS $$
@@ -42,7 +42,7 @@ BEGIN
     END IF;
     locked := ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
     IF cardinality(locked) < cardinality(names) AND lock_wait_ms > 0 THEN
-        give_up_at := clock_timestamp() + least(lock_wait_ms, 50) * interval '1 ms';
+        give_up_at := clock_timestamp() + lock_wait_ms * interval '1 ms';
         FOR name IN SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked) LOOP
             EXIT WHEN NOT holdkeeper.wait_for_budget(name, 1000 * extract(epoch FROM give_up_at - clock_timestamp()));
         END LOOP;

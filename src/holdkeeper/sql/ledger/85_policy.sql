@@ -27,7 +27,7 @@ LANGUAGE sql AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.cover_prefix(covered text, reconciler_name text) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$  -- its client may have gone
 BEGIN
     PERFORM holdkeeper.commit_durably();
     INSERT INTO holdkeeper.policy (prefix, reconciler, covered_at) VALUES (covered, reconciler_name, holdkeeper.clock())
@@ -41,7 +41,7 @@ END $$;
 
 -- `status` is ok, unknown, or lapsed when, without `force`, `lapsed` of its holds are past their lease.
 CREATE OR REPLACE FUNCTION holdkeeper.drop_prefix(dropped text, force boolean, OUT status text, OUT lapsed bigint)
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     reconciler_name text;
 BEGIN
@@ -60,7 +60,7 @@ END $$;
 -- Records that the policy is running, and how that goes. False if the prefix is no longer covered.
 CREATE OR REPLACE FUNCTION holdkeeper.note_policy_run(
     covered text, new_failures integer, error text, ends_clean_pass boolean
-) RETURNS boolean LANGUAGE plpgsql AS $$
+) RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 BEGIN
     UPDATE holdkeeper.policy SET
         last_run_at = holdkeeper.clock(),
