@@ -29,8 +29,11 @@ def version(url, hold):
 
 def verdict(url, hold, op, amount=None, seen_version=None):
     seen = version(url, hold) if seen_version is None else seen_version
-    verdicts = json.dumps([{"op": op, "hold_id": str(hold.id), "amount": amount, "seen_version": seen}])
-    return sql(url, "SELECT status FROM holdkeeper.apply_verdicts(%s::json, 'test', false, 1000, NULL)", verdicts)[0][0]
+    verdicts = json.dumps(
+        [{"op": op, "hold_id": str(hold.id), "amount": amount, "seen_version": seen, "policy": "test"}]
+    )
+    [([answer],)] = sql(url, "CALL holdkeeper.submit('verdicts', %s, NULL, NULL, NULL)", verdicts)
+    return answer["status"]
 
 
 @pytest.fixture

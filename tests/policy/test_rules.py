@@ -286,7 +286,7 @@ def test_a_budget_that_stays_locked_fails_its_holds_and_no_others(url, ledger, r
 
 def test_a_decision_waits_for_a_settle_that_is_not_yet_committed(url, ledger, reserve, verdicts, money, gate):
     [hold] = reserve("a")
-    tried = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'apply_verdicts[(]'"
+    tried = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'holdkeeper.submit[(]'"
     with gate.thinking(1, lambda: verdicts(gate.before(Release()), timeout=60)) as [run], psycopg.connect(url) as app:
         ledger.using(app).settle(hold.id, 6)
         gate.open()

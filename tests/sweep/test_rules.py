@@ -283,3 +283,13 @@ def test_a_tick_leaves_no_setting_or_lock_on_its_connection(any_url):
         assert database.rows(state) == before
         [backend] = database.rows("SELECT pg_backend_pid() AS pid")
         assert sql(any_url, "SELECT locktype FROM pg_locks WHERE pid = %s", backend["pid"]) == []
+
+
+@pytest.mark.parametrize(("ttl", "lapsed", "expires"), [(1, 1.9, False), (1, 2.1, True), (5, 0.1, True)])
+def test_a_very_short_lease_outlasts_a_stall_that_the_daemon_overlooks(url, ttl, lapsed, expires):
+    with Ledger(url) as ledger:
+        ledger.set_budget("acme", cap=1)
+        hold = ledger.reserve("acme", 1, ttl=ttl)
+        now = hold.expires_at + timedelta(seconds=lapsed)
+        set_clock(ledger, now)
+        assert run_tick(ledger._database, renewable_before=now).report.expired_hold_ids == [hold.id] * expires
