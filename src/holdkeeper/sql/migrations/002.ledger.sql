@@ -72,11 +72,80 @@ INSERT INTO holdkeeper.quarter_total (tenant_id, starts_at, spent)
 SELECT name, starts_at, sum(amount) FROM counted, unnest(tenant_id || also) name GROUP BY name, starts_at;
 ALTER TABLE holdkeeper.quarter_total ADD PRIMARY KEY (tenant_id, starts_at);
 
--- For finding the budgets that count against a given one.
-CREATE INDEX budget_by_link ON holdkeeper.budget USING gin (also) WITH (fastupdate = off) WHERE also <> '{}';
+-- A budget's `own` settings are those that were set on it. With its default's they make `settings`, from which the
+-- columns that calls read are filled.
+ALTER TABLE holdkeeper.budget
+    ADD own             jsonb NOT NULL DEFAULT '{}',
+    ADD follows         text COLLATE "C",            -- its default's prefix
+    ADD default_version uuid,                        -- that `settings` were made with
+    ADD settings        jsonb NOT NULL DEFAULT '{}',
+    ADD is_synced       boolean NOT NULL DEFAULT false,  -- a sync made it, so a later one may prune it
+    ADD mode            text NOT NULL DEFAULT 'enforce',
+    ADD other_caps      jsonb,                       -- all but the one with the least available; see caps_of()
+    ADD warn_from       numeric,                     -- the value of `spent` at which an event may be due
+    ADD used_at         timestamptz,
+    -- Its totals are right between these two. After that, or after a change of settings, they are summed afresh.
+    ADD current_from    timestamptz NOT NULL DEFAULT '-infinity',
+    ADD current_until   timestamptz NOT NULL DEFAULT '-infinity';
 
--- Each budget's spend is summed afresh at its next use. Writing the rows also fails any call from an older snapshot.
-UPDATE holdkeeper.budget SET end_day = '-infinity';
+-- Writing every row also fails any call from a snapshot that is older than this migration.
+UPDATE holdkeeper.budget SET (own, settings) = (
+    SELECT CASE WHEN defined THEN named ELSE '{}' END,
+           CASE WHEN defined THEN '{"caps": {"lifetime": "0"}, "prepaid": false, "mode": "enforce"}' || named ELSE '{}' END
+    FROM (SELECT jsonb_build_object('timezone', timezone, 'also', also)
+                 || CASE WHEN prepaid THEN '{"prepaid": true}'
+                         ELSE jsonb_build_object('caps', jsonb_build_object(period, trim_scale(cap)::text)) END
+         ) version_1(named));
+
+CREATE INDEX budget_by_link ON holdkeeper.budget USING gin (also) WITH (fastupdate = off)
+    WHERE also <> '{}' AND own ? 'also';
+CREATE INDEX budget_by_default ON holdkeeper.budget (follows, tenant_id) WHERE follows IS NOT NULL;
+
+CREATE TABLE holdkeeper.budget_default (
+    prefix    text COLLATE "C" PRIMARY KEY,
+    settings  jsonb NOT NULL,
+    version   uuid NOT NULL,  -- new with each change, which is how its followers notice
+    is_synced boolean NOT NULL
+);
+
+CREATE TABLE holdkeeper.granted (
+    tenant_id text COLLATE "C" NOT NULL,
+    at        timestamptz NOT NULL,
+    amount    numeric NOT NULL,
+    is_credit boolean NOT NULL  -- of a prepaid budget; otherwise it raises the caps of the periods that it lies in
+);
+INSERT INTO holdkeeper.granted (tenant_id, at, amount, is_credit)
+SELECT tenant_id, at, amount, true FROM holdkeeper.receipt WHERE op = 'grant';
+CREATE INDEX granted_by_budget ON holdkeeper.granted (tenant_id, at);
+
+-- For adjustments.
+ALTER TABLE holdkeeper.receipt ADD also text[], ADD metadata jsonb;
+
+CREATE TABLE holdkeeper.refusal_count (
+    tenant_id text COLLATE "C" NOT NULL,
+    day       date NOT NULL,    -- in the budget's time zone
+    refused   bigint NOT NULL,
+    observed  bigint NOT NULL,  -- admitted, since the budget was only observing
+    PRIMARY KEY (tenant_id, day)
+) WITH (fillfactor = 70);
+
+-- What a budget's events remember, so that each is made once.
+CREATE TABLE holdkeeper.event_mark (
+    tenant_id text COLLATE "C" NOT NULL,
+    subject   text NOT NULL,  -- such as "day 80%"
+    first_day date NOT NULL,  -- of the period that it holds for
+    threshold numeric,        -- of a warning: the amount that its percentage stood for
+    PRIMARY KEY (tenant_id, subject)
+);
+
+CREATE TABLE holdkeeper.event (
+    seq             bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    id              uuid NOT NULL DEFAULT gen_random_uuid(),
+    at              timestamptz NOT NULL,
+    type            text NOT NULL,
+    tenant_id       text COLLATE "C" NOT NULL,
+    data            jsonb NOT NULL
+);
 
 -- These types now belong with the functions that use them.
 DROP TYPE IF EXISTS holdkeeper.call CASCADE;
