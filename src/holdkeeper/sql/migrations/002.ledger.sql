@@ -144,7 +144,23 @@ CREATE TABLE holdkeeper.event (
     at              timestamptz NOT NULL,
     type            text NOT NULL,
     tenant_id       text COLLATE "C" NOT NULL,
-    data            jsonb NOT NULL
+    data            jsonb NOT NULL,
+    delivery        text NOT NULL DEFAULT 'pending',           -- then delivered, failed or unsent
+    attempts        int NOT NULL DEFAULT 0,
+    last_attempt_at timestamptz,
+    next_attempt_at timestamptz NOT NULL DEFAULT '-infinity',  -- the default sorts new events before retries
+    claimed_until   timestamptz,                               -- while a daemon is sending it
+    last_error      text
+);
+CREATE INDEX event_due ON holdkeeper.event (next_attempt_at, seq) WHERE delivery = 'pending';
+CREATE INDEX event_failed ON holdkeeper.event (at) WHERE delivery = 'failed';
+CREATE INDEX event_by_budget ON holdkeeper.event (tenant_id, seq);
+
+-- It has its one row once a daemon has had a webhook's URL. The URL is a secret, and is not stored.
+CREATE TABLE holdkeeper.webhook (
+    is_only_row boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
+    sends_from  timestamptz NOT NULL,  -- older events are not sent
+    seen_at     timestamptz NOT NULL   -- when a daemon with a URL last looked for events
 );
 
 -- These types now belong with the functions that use them.
