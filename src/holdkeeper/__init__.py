@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from holdkeeper.errors import (
+    Blocked,
     Conflict,
     HoldClosed,
     HoldkeeperError,
@@ -15,12 +16,25 @@ from holdkeeper.errors import (
     UnknownHold,
     UnknownTenant,
 )
-from holdkeeper.model import Balance, Decision, Hold, Keep, Outcome, ReconcileReport, Release, Settle, TickReport
+from holdkeeper.model import (
+    Balance,
+    Budget,
+    Decision,
+    Hold,
+    Keep,
+    Outcome,
+    ReconcileReport,
+    Release,
+    Settle,
+    TickReport,
+)
 
 __all__ = [
     "AsyncHoldBlock",
     "AsyncLedger",
     "Balance",
+    "Blocked",
+    "Budget",
     "Conflict",
     "Decision",
     "Hold",

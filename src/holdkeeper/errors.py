@@ -24,7 +24,9 @@ class InvalidInput(HoldkeeperError):
 
 
 class UnknownTenant(HoldkeeperError):
-    """No budget has this name."""
+    """No budget has the name `tenant`, and no default matches it."""
+
+    tenant: str
 
 
 class UnknownHold(HoldkeeperError):
@@ -49,11 +51,16 @@ class OverBudget(HoldkeeperError):
     # Set by the ledger after construction, so that the error pickles like any other.
     tenant: str
     requested: Decimal
-    cap: Decimal
+    period: str
+    cap: Decimal | None  # None only for an unlimited budget that is blocked
     spent: Decimal
     held: Decimal
     available: Decimal
     resets_at: datetime | None
+
+
+class Blocked(OverBudget):
+    """The budget `tenant` is blocked, so it refuses every new hold and every raise."""
 
 
 class Unavailable(HoldkeeperError):

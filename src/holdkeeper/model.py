@@ -9,6 +9,7 @@ from uuid import UUID
 Amount: TypeAlias = Decimal | int | str | float
 Duration: TypeAlias = timedelta | int | float
 Period: TypeAlias = Literal["day", "week", "month", "lifetime"]
+Mode: TypeAlias = Literal["enforce", "observe", "blocked"]
 OutcomeName: TypeAlias = Literal["kept", "released", "settled", "already_closed", "failed"]
 
 
@@ -35,7 +36,7 @@ class Hold:
 
 @dataclass(frozen=True, slots=True)
 class Balance:
-    """A budget in its current period. `cap` and `available` are None when it is unlimited."""
+    """A budget now, by its cap with the least available. `cap` and `available` are None when it is unlimited."""
 
     cap: Decimal | None
     spent: Decimal
@@ -44,6 +45,24 @@ class Balance:
     period_start: datetime | None
     resets_at: datetime | None
     replayed: bool = field(default=False, compare=False)
+    period: Period = field(default="month", compare=False)
+    mode: Mode = field(default="enforce", compare=False)
+    by_period: dict[Period, "Balance"] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A budget with the settings that are in force. `default` is the prefix of the default that it follows."""
+
+    tenant: str
+    label: str | None
+    default: str | None
+    prepaid: bool
+    timezone: str
+    also: tuple[str, ...]
+    warn_at: tuple[Decimal, ...]
+    warn_below: Decimal | None
+    balance: Balance
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,9 +46,9 @@ def test_a_call_in_the_callers_transaction_raises(url):
 def test_balance_raises(ledger, url):
     sql(
         url,
-        """ALTER FUNCTION holdkeeper.balance RENAME TO real_balance;
-           CREATE FUNCTION holdkeeper.balance(tenant text) RETURNS TABLE (status text, message text)
-           LANGUAGE sql AS $$ SELECT 'frozen', NULL $$""",
+        """ALTER FUNCTION holdkeeper.balance_of RENAME TO real_balance;
+           CREATE FUNCTION holdkeeper.balance_of(tenant text) RETURNS json
+           LANGUAGE sql AS $$ SELECT holdkeeper.refusal('frozen', NULL) $$""",
     )
     with unknown():
         ledger.balance("acme")

@@ -53,6 +53,7 @@ def test_a_refusal_explains_itself_in_numbers(ledger):
     assert vars(pickle.loads(pickle.dumps(refusal.value))) == {
         "tenant": "acme",
         "requested": 10,
+        "period": "month",
         "cap": 100,
         "spent": 55,
         "held": 40,

@@ -22,7 +22,7 @@ from holdkeeper.cli.options import (
 )
 from holdkeeper.cli.output import cell, print_json, print_table, say
 from holdkeeper.cli.pasted import trim
-from holdkeeper.client.calls import Unchanged
+from holdkeeper.client.settings import Unchanged
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Balance, Period
 from holdkeeper.reports import budgets

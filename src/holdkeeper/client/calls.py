@@ -1,25 +1,19 @@
-"""The calls on budgets and holds. They prepare arguments and read results; every rule is the database's."""
+"""The calls on holds. They prepare arguments and read results; every rule is the database's."""
 
-import enum
 from collections.abc import Collection, Mapping
-from datetime import UTC
 from typing import Any
 from uuid import UUID
 
+from holdkeeper.client.budget_calls import BudgetCalls
+from holdkeeper.client.caller import receipt
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import (
     HOLD_COLUMNS,
-    REFUSALS,
-    Result,
-    accepted,
-    balance_from,
     hold_from,
     hold_from_view,
-    raise_refusal,
 )
-from holdkeeper.errors import HoldkeeperError, InvalidInput
-from holdkeeper.model import Amount, Balance, Duration, Hold, Period
+from holdkeeper.model import Amount, Duration, Hold
 from holdkeeper.values import (
     new_id,
     to_amount,
@@ -30,12 +24,6 @@ from holdkeeper.values import (
     to_tenants,
     to_text,
 )
-
-
-class Unchanged(enum.Enum):
-    """The default of an argument for which None has a meaning of its own."""
-
-    VALUE = enum.auto()
 
 
 def reserve_call(
@@ -64,56 +52,7 @@ def reserve_call(
     return call
 
 
-class Calls:
-    _actor: str | None = None  # who the audit records name; the database's default is "application"
-
-    @operation
-    def set_budget(
-        self,
-        tenant: str,
-        *,
-        cap: Amount | Unchanged | None = Unchanged.VALUE,
-        period: Period | None = None,
-        timezone: str | None = None,
-        prepaid: bool | None = None,
-        also: Collection[str] | None = None,
-    ) -> Steps[Balance]:
-        """Create a budget, or change the named fields only. A new one needs `cap` (None: unlimited) or `prepaid`."""
-        if not isinstance(prepaid, bool | None):
-            raise InvalidInput("prepaid must be True or False.")
-        named = {
-            "period": to_optional_text(period, "period"),
-            "timezone": to_optional_text(timezone, "timezone"),
-            "prepaid": prepaid,
-            "also": None if also is None else to_tenants(also),
-        }
-        settings: dict[str, object] = {name: value for name, value in named.items() if value is not None}
-        if cap is not Unchanged.VALUE:
-            settings["cap"] = None if cap is None else str(to_amount(cap, "cap"))
-        # With a reference of its own, a late retry cannot undo a later change.
-        call = {"op": "set_budget", "tenant": to_text(tenant, "tenant"), "settings": settings, "reference": new_id()}
-        return balance_from((yield from self._change(Change(call))))
-
-    @operation
-    def grant(self, tenant: str, amount: Amount, *, reference: str | None = None) -> Steps[Balance]:
-        """Add credit to a prepaid budget; a negative amount takes it back."""
-        return (yield from self._change_budget("grant", tenant, amount, reference, None))
-
-    @operation
-    def adjust(
-        self, tenant: str, amount: Amount, *, reference: str | None = None, note: str | None = None
-    ) -> Steps[Balance]:
-        """Record a signed charge that has no hold."""
-        return (yield from self._change_budget("adjust", tenant, amount, reference, note))
-
-    @operation
-    def balance(self, tenant: str) -> Steps[Balance]:
-        """The budget's figures in its current period."""
-        [row] = yield Query("SELECT * FROM holdkeeper.balance(%s::text)", [to_text(tenant, "tenant")])
-        raise_refusal(row["status"], row["message"])
-        start, end = (moment and moment.astimezone(UTC) for moment in (row["period_start"], row["resets_at"]))
-        return Balance(row["cap"], row["spent"], row["held"], row["available"], start, end)
-
+class Calls(BudgetCalls):
     @operation
     def reserve(
         self,
@@ -166,7 +105,7 @@ class Calls:
     ) -> Steps[Hold]:
         """Give back up to what a closed hold charged; by default, all of it."""
         given = None if amount is None else str(to_amount(amount))
-        return (yield from self._change_hold("refund", id, amount=given, **_receipt(reference, note)))
+        return (yield from self._change_hold("refund", id, amount=given, **receipt(reference, note)))
 
     @operation
     def get(self, id: UUID | str) -> Steps[Hold | None]:
@@ -179,35 +118,8 @@ class Calls:
         keys = to_text(tenant, "tenant"), to_text(reference, "reference")
         return (yield from _one_hold("tenant = %s AND reference = %s", *keys))
 
-    def _change(self, change: Change) -> Steps[Result]:
-        call = change.call
-        if self._actor:
-            call["actor"] = self._actor
-        try:
-            return accepted((yield change))
-        except REFUSALS:
-            raise
-        except HoldkeeperError as error:
-            error.reference = None if call["op"] in ("resize", "set_budget") else call.get("reference")
-            error.hold_id = None if "tenant" in call else UUID(call["hold_id"])
-            raise
-
     def _change_hold(self, op: str, id: UUID | str, **fields: str | None) -> Steps[Hold]:
         return hold_from((yield from self._change(Change({"op": op, "hold_id": to_hold_id(id).hex, **fields}))))
-
-    def _change_budget(
-        self, op: str, tenant: str, amount: Amount, reference: str | None, note: str | None
-    ) -> Steps[Balance]:
-        call = {"op": op, "tenant": to_text(tenant, "tenant"), "amount": str(to_amount(amount, signed=True))}
-        change = Change(call | _receipt(reference, note), has_minted_reference=reference is None)
-        return balance_from((yield from self._change(change)))
-
-
-def _receipt(reference: str | None, note: str | None) -> dict[str, str | None]:
-    return {
-        "reference": new_id() if reference is None else to_text(reference, "reference"),
-        "note": to_optional_text(note, "note"),
-    }
 
 
 def _one_hold(condition: str, *keys: object) -> Steps[Hold | None]:

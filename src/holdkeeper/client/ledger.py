@@ -10,9 +10,10 @@ from uuid import UUID
 import psycopg
 
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
-from holdkeeper.client.calls import Calls, Unchanged, reserve_call
+from holdkeeper.client.calls import Calls, reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.repeats import describe_call
+from holdkeeper.client.settings import Unchanged
 from holdkeeper.client.steps import Awaiting, Blocking, Change, Query, Request, Steps, Task, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
 from holdkeeper.db.connection import Database

@@ -226,7 +226,7 @@ def _log_unsent(call: Call, cause: str) -> None:
 
 def _subject(call: Call) -> _Subject:
     if "hold_id" not in call:
-        return call["op"], call["tenant"], call["reference"]
+        return call["op"], call.get("tenant", ""), call["reference"]
     return ("withdraw" if call["op"] == "withdraw" else "hold"), call["hold_id"]
 
 

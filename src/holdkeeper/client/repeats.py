@@ -12,7 +12,7 @@ _ARGUMENTS = {
     "progress": {"id": "hold_id", "total": "amount"},
     "settle": {"id": "hold_id", "actual": "amount"},
     "release": {"id": "hold_id", "reason": "note"},
-    "adjust": {"tenant": "tenant", "amount": "amount", "reference": "reference", "note": "note"},
+    "adjust": {name: name for name in ("tenant", "amount", "reference", "note", "also", "metadata")},
 }
 
 

@@ -18,7 +18,7 @@ _log = logging.getLogger("holdkeeper")
 
 Call: TypeAlias = dict[str, Any]  # as the SQL type `holdkeeper.call` has it
 
-SETTINGS = frozenset({"set_budget"})  # the calls that change no money
+SETTINGS = frozenset({"set_budget", "delete_budget", "set_default", "delete_default"})  # they change no money
 ESTIMATES = frozenset({"reserve", "resize"})
 
 

@@ -1,12 +1,14 @@
 """Read the ledger's answers, which are JSON objects with the fields of the SQL type `holdkeeper.result`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 from uuid import UUID
 
 from holdkeeper.errors import (
+    Blocked,
     Conflict,
     HoldClosed,
     HoldkeeperError,
@@ -16,7 +18,7 @@ from holdkeeper.errors import (
     UnknownHold,
     UnknownTenant,
 )
-from holdkeeper.model import Balance, Hold
+from holdkeeper.model import Balance, Budget, Hold, Period
 
 Result: TypeAlias = Mapping[str, Any]
 
@@ -25,6 +27,7 @@ HOLD_COLUMNS = (
     "hold_id, tenant, also, reference, amount, charged, state, held_at, expires_at, settled_at, refund_reason, "
     "metadata, at"
 )
+BUDGET_COLUMNS = "tenant, label, follows, settings, balance"  # and those that `budget_from_view` reads
 
 SUCCESSES = ("ok", "replayed")
 _REFUSAL_BY_STATUS = {
@@ -34,6 +37,7 @@ _REFUSAL_BY_STATUS = {
     "hold_closed": HoldClosed,
     "conflict": Conflict,
     "over_budget": OverBudget,
+    "blocked": Blocked,
 }
 # The ledger's own answers to a call. Any other error says nothing about the call, which may succeed later.
 REFUSALS = tuple(_REFUSAL_BY_STATUS.values())
@@ -60,9 +64,11 @@ def error_in(result: Result) -> HoldkeeperError | None:
     if isinstance(error, OverBudget):
         balance = balance_from(result)
         vars(error).update(
-            {name: getattr(balance, name) for name in ("cap", "spent", "held", "available", "resets_at")}
+            {name: getattr(balance, name) for name in ("cap", "spent", "held", "available", "resets_at", "period")}
         )
         error.tenant, error.requested = result["balance"]["tenant"], Decimal(result["balance"]["requested"])
+    elif isinstance(error, UnknownTenant):
+        error.tenant = result["tenant"]
     return error
 
 
@@ -106,7 +112,31 @@ def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], dateti
 
 
 def balance_from(result: Result) -> Balance:
-    figures = result["balance"]
+    return _balance(result["balance"], result["status"] == "replayed")
+
+
+def budget_from_view(row: Mapping[str, Any]) -> Budget:
+    settings = row["settings"]
+    return Budget(
+        tenant=row["tenant"],
+        label=row["label"],
+        default=row["follows"],
+        prepaid=settings["prepaid"],
+        timezone=settings["timezone"],
+        also=tuple(settings["also"]),
+        warn_at=tuple(map(Decimal, settings.get("warn_at", ()))),
+        warn_below=Decimal(settings["warn_below"]) if "warn_below" in settings else None,
+        balance=_balance(row["balance"], False),
+    )
+
+
+def _balance(figures: Mapping[str, Any], is_replay: bool) -> Balance:
+    caps = figures.get("by_period", {figures["period"]: figures})
+    by_period = {period: _one_cap(caps[period]) for period in get_args(Period) if period in caps}
+    return replace(by_period[figures["period"]], replayed=is_replay, by_period=by_period)
+
+
+def _one_cap(figures: Mapping[str, Any]) -> Balance:
     return Balance(
         figures["cap"] and Decimal(figures["cap"]),
         Decimal(figures["spent"]),
@@ -114,5 +144,6 @@ def balance_from(result: Result) -> Balance:
         figures["available"] and Decimal(figures["available"]),
         figures["period_start"] and datetime.fromisoformat(figures["period_start"]),
         figures["resets_at"] and datetime.fromisoformat(figures["resets_at"]),
-        replayed=result["status"] == "replayed",
+        period=figures["period"],
+        mode=figures["mode"],
     )

@@ -4,13 +4,13 @@
 DO $$
 DECLARE
     -- These run with the owner's rights.
-    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, apply_verdicts,
+    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, balance_of, apply_verdicts,
         try_verdicts, flush}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
         wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
-        touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
+        delete_idle_budgets, touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
     triggers CONSTANT text[] := '{complete_inserted_hold, count_inserted_holds}';
     -- These run with the caller's rights, and with the same settings as their copies above.
     sweep_steps CONSTANT text[] := '{choose_lapsed, expire_hold, outdated_failures, count_lapsed}';
@@ -21,7 +21,10 @@ DECLARE
         commit_resize, commit_settle, commit_release}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
-        '{clock, reserved, net_cost, is_covered, local_day, available, period_has, in_period, day_start, reach,
+        '{clock, reserved, net_cost, is_covered, local_day, available, room, in_period, day_start, reach,
+        links_of, stored_budget, as_of, resolved, in_force, with_settings, default_for, version_of_default,
+        has_current_settings, summed_cap, with_caps, under_cap, caps_of, cap_json, balance_json, settings_record,
+        default_record,
         allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog, count_lapsed}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);

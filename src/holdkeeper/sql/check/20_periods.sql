@@ -23,10 +23,12 @@ WITH stepped AS (
            coalesce(amount, 0)
     FROM holdkeeper.quarter_total FULL JOIN counted USING (tenant_id, starts_at)
     UNION ALL
-    SELECT budget.tenant_id, spent, 'this period', coalesce(sum(amount), 0)
-    FROM holdkeeper.budget LEFT JOIN counted
-      ON counted.tenant_id = budget.tenant_id AND holdkeeper.period_has(budget, holdkeeper.local_day(budget, starts_at))
-    WHERE first_day < end_day GROUP BY budget.tenant_id
+    SELECT budget.tenant_id, cap.spent, CASE WHEN other_caps IS NULL THEN 'this period' ELSE 'this ' || cap.period END,
+           coalesce(sum(amount), 0)
+    FROM holdkeeper.budget CROSS JOIN holdkeeper.caps_of(budget) cap LEFT JOIN counted
+      ON counted.tenant_id = budget.tenant_id
+     AND holdkeeper.local_day(budget, starts_at) BETWEEN cap.first_day AND cap.end_day - 1
+    WHERE current_from < current_until GROUP BY budget.tenant_id, cap.period, cap.spent
 )
 SELECT name, format('has spent %s %s, but its charges add up to %s', trim_scale(own), period, trim_scale(derived))
 FROM compared WHERE own <> derived

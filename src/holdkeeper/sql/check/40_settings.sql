@@ -1,8 +1,40 @@
--- Each budget's settings, against its last audit record of them.
+-- Each budget's settings and caps, against its audit records.
 
-SELECT tenant, 'has other settings than its audit records give it'
-FROM (SELECT DISTINCT ON (tenant) tenant, settings FROM holdkeeper.records WHERE kind = 'budget_set'
-      ORDER BY tenant, place DESC) latest
-JOIN holdkeeper.budget ON tenant_id = tenant
-WHERE settings - 'cap_usd' <> jsonb_build_object(
-    'also', also, 'period', period, 'prepaid', prepaid, 'timezone', timezone)
+WITH latest AS (
+    SELECT DISTINCT ON (tenant) tenant, settings AS recorded FROM holdkeeper.records
+    WHERE kind IN ('budget_set', 'budget_deleted') ORDER BY tenant, place DESC
+), compared AS (
+    SELECT coalesce(tenant_id, tenant) AS name, budget,
+           -- The records of version 1 give a prepaid budget's credit as its cap.
+           recorded - CASE WHEN recorded -> 'prepaid' = 'true' THEN 'cap_usd' ELSE '' END AS recorded
+    FROM (SELECT tenant_id, budget FROM holdkeeper.budget) stored FULL JOIN latest ON tenant_id = tenant
+), grants AS (
+    SELECT tenant, kind = 'credit_granted' AS is_credit, at, amount FROM holdkeeper.records
+    WHERE kind IN ('credit_granted', 'cap_raised')
+), caps AS (
+    SELECT name, cap.period, coalesce(cap.cap, 'Infinity') AS own,
+           CASE WHEN (budget).prepaid THEN 0
+                ELSE coalesce(recorded -> 'caps' ->> cap.period, recorded ->> 'cap_usd', 'Infinity')::numeric END AS set_to,
+           (budget).prepaid, coalesce(sum(amount), 0) AS granted
+    FROM compared CROSS JOIN holdkeeper.caps_of(budget) cap LEFT JOIN grants
+      ON tenant = name AND is_credit = (budget).prepaid
+     AND holdkeeper.local_day(budget, at) BETWEEN cap.first_day AND cap.end_day - 1
+    WHERE (budget).current_from < (budget).current_until GROUP BY 1, 2, 3, 4, 5
+)
+SELECT name, 'has other settings than its audit records give it'
+FROM compared, LATERAL (SELECT (budget).*) stored
+WHERE recorded IS DISTINCT FROM CASE WHEN defined THEN holdkeeper.settings_record(settings, follows, own)::jsonb END
+   OR (defined, prepaid, timezone, also, mode) IS DISTINCT FROM (
+       SELECT defined, prepaid, timezone, also, mode FROM holdkeeper.with_settings(budget, stored.settings))
+      AND budget IS DISTINCT FROM NULL
+   OR defined AND holdkeeper.has_current_settings(budget) AND settings <> (holdkeeper.resolved(budget)).settings
+UNION ALL
+SELECT name, format('has cap %s, but its audit records add up to %s', trim_scale(own), trim_scale(derived))
+FROM caps, LATERAL (SELECT CASE WHEN set_to = 0 AND NOT prepaid THEN 0 ELSE set_to + granted END) v(derived)
+WHERE own <> derived
+UNION ALL
+SELECT tenant, format('has %s grant of %s at %s', CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost a' END,
+                      trim_scale(amount), holdkeeper.time_text(at))
+FROM (SELECT tenant_id AS tenant, is_credit, at, amount, 1 AS copies FROM holdkeeper.granted
+      UNION ALL SELECT *, -1 FROM grants) both_sides
+GROUP BY tenant, is_credit, at, amount HAVING sum(copies) <> 0

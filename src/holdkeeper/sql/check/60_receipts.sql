@@ -7,7 +7,8 @@ WITH receipted(op, kind, word) AS (
 ), both_sides AS (
     SELECT tenant_id AS tenant, word, hold_id, at, amount, 1 AS copies FROM holdkeeper.receipt JOIN receipted USING (op)
     UNION ALL
-    SELECT tenant, word, hold_id, at, amount, -1 FROM holdkeeper.records JOIN receipted USING (kind)
+    SELECT tenant, word, hold_id, at, amount, -1
+    FROM holdkeeper.records JOIN receipted ON receipted.kind = replace(records.kind, 'cap_raised', 'credit_granted')
 )
 SELECT tenant, format('has %s receipt for the %s at %s',
                       CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost the' END, word, holdkeeper.time_text(at))

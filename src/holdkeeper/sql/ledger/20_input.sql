@@ -67,7 +67,9 @@ BEGIN
         RETURN coalesce(
             holdkeeper.name_problem('tenant', call.tenant),
             holdkeeper.name_problem('reference', call.reference),
-            holdkeeper.amount_problem('amount', call.amount, signed => true));
+            holdkeeper.amount_problem('amount', call.amount, signed => true),
+            CASE WHEN call.also <> '{}' THEN holdkeeper.also_problem(call.also) END,
+            CASE WHEN call.metadata IS NOT NULL THEN holdkeeper.metadata_problem(call.metadata) END);
     ELSIF call.hold_id IS NULL THEN
         RETURN 'hold_id is required.';
     END IF;

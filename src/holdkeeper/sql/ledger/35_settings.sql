@@ -1,158 +1,161 @@
--- Creating budgets, and changing their settings and links.
+-- The fields that can be set on a budget or a default: their limits, their stored form, and their audit records.
 
--- The `also` of each budget that counts against this one, however indirectly. Only a bitmap scan can use the index.
--- OFFSET 0 makes it one look-up for each name: a join that was planned while the table was small reads all of it.
-CREATE OR REPLACE FUNCTION holdkeeper.links_beneath(tenant text) RETURNS SETOF text[]
-LANGUAGE sql STABLE SET enable_bitmapscan = on SET enable_indexscan = off AS $$
-    WITH RECURSIVE beneath(name, also) AS (
-        SELECT tenant COLLATE "default", NULL::text[]
-        UNION
-        SELECT member.tenant_id COLLATE "default", member.also
-        FROM beneath, LATERAL (SELECT tenant_id, also FROM holdkeeper.budget
-                               WHERE also @> ARRAY[beneath.name] AND also <> '{}' OFFSET 0) member)
-    SELECT DISTINCT also FROM beneath WHERE also IS NOT NULL
+-- A JSON number or string as a number, and anything else as NaN, which every limit refuses.
+CREATE OR REPLACE FUNCTION holdkeeper.to_number(value jsonb) RETURNS numeric
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN value #>> '{}' ~ '^[+-]?([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?$'
+                THEN (value #>> '{}')::numeric WHEN value <> 'null' THEN 'NaN' END
 $$;
 
--- Links change one transaction at a time, or two could each add half of a cycle. The write makes an old snapshot fail.
-CREATE OR REPLACE FUNCTION holdkeeper.lock_links() RETURNS void
-LANGUAGE sql AS $$
-    INSERT INTO holdkeeper.budget_links (changes) VALUES (1)
-    ON CONFLICT (only_row) DO UPDATE SET changes = budget_links.changes + 1
+CREATE OR REPLACE FUNCTION holdkeeper.period_problem(period text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN (period IN ('day', 'week', 'month', 'lifetime')) IS NOT TRUE
+                THEN 'period must be day, week, month or lifetime.' END
 $$;
 
--- Why `tenant` cannot count against `also`, or NULL.
-CREATE OR REPLACE FUNCTION holdkeeper.link_problem(tenant text, also text[], is_new boolean) RETURNS text
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.is_list_of_text(value jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT jsonb_typeof(value) = 'array' AND NOT value @? 'strict $[*] ? (@.type() != "string")'
+$$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.field_problem(field text, value jsonb, is_default boolean) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    reached text[];
+    kind CONSTANT text := jsonb_typeof(value);
 BEGIN
-    IF NOT is_new THEN
-        PERFORM holdkeeper.lock_links();
-    END IF;
-    reached := holdkeeper.reach(also);
-    IF tenant = ANY (reached) THEN
-        RETURN format('also would make a cycle: %s would count against itself.', to_json(tenant));
-    ELSIF is_new THEN
-        RETURN holdkeeper.count_problem(1 + cardinality(reached));
-    END IF;
-    -- The budgets beneath this one gain the same links, and must stay within the limit too. Links that it is losing
-    -- are not followed.
-    RETURN (
-        SELECT holdkeeper.count_problem(1 + max(cardinality(holdkeeper.reach(ARRAY(
-            SELECT DISTINCT unnest(links || reached)), tenant))))
-        FROM (SELECT '{}'::text[] UNION SELECT * FROM holdkeeper.links_beneath(tenant)) beneath(links));
+    CASE field
+    WHEN 'cap', 'warn_below' THEN RETURN holdkeeper.amount_problem(field, coalesce(holdkeeper.to_number(value), 0));
+    WHEN 'period' THEN RETURN holdkeeper.period_problem(value #>> '{}');
+    WHEN 'caps' THEN RETURN CASE WHEN kind <> 'object' THEN 'caps must give an amount for each period.' ELSE (
+        SELECT min(coalesce('caps: ' || holdkeeper.period_problem(key), holdkeeper.field_problem('cap', amount, false)))
+        FROM jsonb_each(value) caps(key, amount)) END;
+    WHEN 'timezone' THEN RETURN holdkeeper.timezone_problem(coalesce(value #>> '{}', ''));
+    WHEN 'prepaid' THEN RETURN CASE WHEN kind <> 'boolean' THEN 'prepaid must be true or false.' END;
+    WHEN 'also' THEN RETURN CASE WHEN NOT holdkeeper.is_list_of_text(value) THEN 'also must be a list of tenants.'
+                                 ELSE holdkeeper.also_problem(ARRAY(SELECT jsonb_array_elements_text(value))) END;
+    WHEN 'mode' THEN RETURN CASE WHEN value NOT IN ('"enforce"', '"observe"', '"blocked"')
+                                 THEN 'mode must be enforce, observe or blocked.' END;
+    WHEN 'label' THEN RETURN CASE WHEN kind NOT IN ('string', 'null') OR length(value #>> '{}') > 255
+                                  THEN 'label must be text of at most 255 characters.' END;
+    WHEN 'warn_at' THEN RETURN CASE WHEN (CASE WHEN kind = 'array' THEN (
+        SELECT count(*) <= 10 AND bool_and(holdkeeper.to_number(percent) BETWEEN 0.01 AND 1000 IS TRUE) IS NOT FALSE
+        FROM jsonb_array_elements(value) percent) END) IS NOT TRUE
+        THEN 'warn_at must be a list of at most 10 percentages, each from 0.01 to 1000.' END;
+    WHEN 'delete_after' THEN RETURN CASE
+        WHEN NOT is_default THEN 'delete_after can be set only on a default.'
+        WHEN holdkeeper.to_number(value) NOT BETWEEN 1 AND 3650 * 86400 THEN 'delete_after must be from 1 second to 10 years.' END;
+    WHEN 'unset' THEN RETURN CASE WHEN NOT holdkeeper.is_list_of_text(value) OR NOT value <@
+        '["caps", "timezone", "also", "mode", "label", "warn_at", "warn_below", "delete_after"]'
+        THEN 'unset can name caps, timezone, also, mode, label, warn_at, warn_below and delete_after.' END;
+    ELSE RETURN format('%s is no setting.', to_json(left(field, 64)));
+    END CASE;
 END $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.settings_problem(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
-RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT CASE
-        WHEN old.defined AND new.prepaid <> old.prepaid THEN 'prepaid cannot be changed once a budget exists.'
-        WHEN new.prepaid AND settings ? 'cap' THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
-        WHEN new.prepaid AND new.period <> 'lifetime' THEN 'period must be lifetime for a prepaid budget.'
-        WHEN NOT old.defined AND NOT new.prepaid AND NOT settings ? 'cap'
-            THEN 'A new budget needs a cap (none for unlimited) or prepaid.'
-        WHEN (new.period IN ('day', 'week', 'month', 'lifetime')) IS NOT TRUE
-            THEN 'period must be day, week, month or lifetime.'
-        ELSE coalesce(holdkeeper.amount_problem('cap', coalesce((settings ->> 'cap')::numeric, 0)),
-                      holdkeeper.timezone_problem(new.timezone), holdkeeper.also_problem(new.also))
-    END
-$$;
+-- `given` are the fields of a call, and `current` those that are in force without it.
+CREATE OR REPLACE FUNCTION holdkeeper.settings_problem(given jsonb, current jsonb, is_new boolean, is_default boolean)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    was_prepaid CONSTANT boolean := coalesce(current -> 'prepaid' = 'true', false);
+    is_prepaid CONSTANT boolean := coalesce(given -> 'prepaid' = 'true', was_prepaid AND NOT (is_new AND given ?| '{cap, caps}'));
+BEGIN
+    IF jsonb_typeof(given) <> 'object' THEN
+        RETURN 'its settings must be fields with values.';
+    END IF;
+    RETURN coalesce((SELECT min(holdkeeper.field_problem(key, value, is_default)) FROM jsonb_each(given)), CASE
+        WHEN NOT is_new AND is_prepaid <> was_prepaid THEN 'prepaid cannot be changed once a budget exists.'
+        WHEN is_prepaid AND given ?| '{cap, caps}' THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
+        WHEN is_prepaid AND given ->> 'period' <> 'lifetime' THEN 'period must be lifetime for a prepaid budget.'
+        WHEN NOT is_prepaid AND given -> 'warn_below' <> 'null' THEN 'warn_below is for a prepaid budget; use warn_at.'
+        WHEN given ? 'caps' AND given ?| '{cap, period}' THEN 'give either caps, or cap and period.'
+        WHEN (given ? 'cap') <> (given ? 'period') AND (SELECT count(*) > 1 FROM jsonb_object_keys(current -> 'caps'))
+            THEN 'it has several caps, so give them all as caps, or give both cap and period to keep just one.'
+        WHEN given -> 'unset' ?| ARRAY(SELECT regexp_replace(key, '^(cap|period)$', 'caps') FROM jsonb_object_keys(given) key)
+            THEN 'a field cannot be both set and unset.'
+    END);
+END $$;
 
--- The budget as it is with the fields that `settings` has.
-CREATE OR REPLACE FUNCTION holdkeeper.with_settings(INOUT budget holdkeeper.budget, settings jsonb)
+-- The stored form of the caps that a call gives. Of `cap` and `period`, one that it leaves out stays as it is.
+CREATE OR REPLACE FUNCTION holdkeeper.given_caps(given jsonb, current jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    period text;
+    cap jsonb;
+BEGIN
+    IF given ? 'caps' THEN
+        -- Beside a real cap, an unlimited one says nothing.
+        RETURN (SELECT coalesce(
+                    jsonb_object_agg(key, holdkeeper.amount_json(value)) FILTER (WHERE value <> 'null'),
+                    jsonb_build_object(coalesce(min(key), 'month'), NULL))
+                FROM jsonb_each(given -> 'caps'));
+    ELSIF current -> 'prepaid' IS DISTINCT FROM 'true' THEN
+        SELECT key, value INTO period, cap FROM jsonb_each(current -> 'caps');
+    END IF;
+    cap := coalesce(given -> 'cap', cap);
+    RETURN CASE WHEN cap IS NOT NULL AND given ?| '{cap, period}'
+                THEN jsonb_build_object(coalesce(given ->> 'period', period, 'month'), holdkeeper.amount_json(cap)) END;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.amount_json(value jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$ SELECT coalesce(to_jsonb(holdkeeper.rounded(holdkeeper.to_number(value))::text), 'null') $$;
+
+-- `own` with the fields that a call gives, each in one spelling, so that the same settings compare equal.
+CREATE OR REPLACE FUNCTION holdkeeper.with_fields(own jsonb, given jsonb, current jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    caps CONSTANT jsonb := holdkeeper.given_caps(given, current);
+BEGIN
+    own := own - ARRAY(SELECT jsonb_array_elements_text(given -> 'unset')) || (
+        SELECT coalesce(jsonb_object_agg(key, CASE key
+            WHEN 'also' THEN to_jsonb(ARRAY(SELECT DISTINCT jsonb_array_elements_text(value) COLLATE "C" ORDER BY 1))
+            WHEN 'warn_at' THEN to_jsonb(ARRAY(
+                SELECT DISTINCT holdkeeper.rounded(holdkeeper.to_number(percent)) FROM jsonb_array_elements(value) percent
+                ORDER BY 1)::text[])
+            WHEN 'warn_below' THEN holdkeeper.amount_json(value)
+            WHEN 'delete_after' THEN to_jsonb(round(holdkeeper.to_number(value)))
+            ELSE value END), '{}')
+        FROM jsonb_each(given - '{cap, period, caps, unset}'::text[]));
+    IF caps IS NOT NULL THEN
+        own := own || jsonb_build_object('caps', caps);
+    END IF;
+    RETURN own - CASE WHEN coalesce(own ->> 'label', '') = '' THEN 'label' ELSE '' END
+               - CASE WHEN own ->> 'delete_after' IS NULL THEN 'delete_after' ELSE '' END
+               - CASE WHEN own -> 'prepaid' = 'false' THEN 'prepaid' ELSE '' END;
+END $$;
+
+-- The field `budget` of an audit record, without the nulls. Its keys are sorted, for the hash.
+CREATE OR REPLACE FUNCTION holdkeeper.settings_record(settings jsonb, follows text, own jsonb) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF NOT budget.defined AND (settings ->> 'prepaid')::boolean THEN
-        budget.cap := 0;
-        budget.period := 'lifetime';
-    END IF;
-    budget := jsonb_populate_record(budget, (
-        SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each(settings)
-        WHERE key IN ('cap', 'period', 'timezone', 'prepaid', 'also')));
-    budget.defined := true;
-    budget.cap := holdkeeper.rounded(budget.cap);
-    budget.also := ARRAY(SELECT DISTINCT name COLLATE "C" FROM unnest(budget.also) name ORDER BY 1);
+    RETURN (
+        SELECT json_strip_nulls(json_build_object(
+            'also', settings -> 'also',
+            'cap_usd', CASE WHEN count(*) = 1 AND settings -> 'prepaid' <> 'true' THEN min(value) END,
+            'caps', CASE WHEN count(*) > 1 THEN json_object_agg(key, value ORDER BY key) END,
+            'default', follows,
+            'delete_after', settings -> 'delete_after',
+            'mode', nullif(settings ->> 'mode', 'enforce'),
+            'own', CASE WHEN follows IS NOT NULL
+                        THEN ARRAY(SELECT jsonb_object_keys(own - 'label') COLLATE "C" ORDER BY 1) END,
+            'period', CASE WHEN count(*) = 1 THEN min(key) END,
+            'prepaid', settings -> 'prepaid',
+            'timezone', settings -> 'timezone',
+            'warn_at', settings -> 'warn_at',
+            'warn_below', settings -> 'warn_below'))
+        FROM jsonb_each_text(settings -> 'caps'));
 END $$;
 
--- The refusal of a change from `old` to `new`, or NULL.
-CREATE OR REPLACE FUNCTION holdkeeper.settings_refusal(old holdkeeper.budget, new holdkeeper.budget, settings jsonb)
-RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    problem CONSTANT text := coalesce(
-        holdkeeper.settings_problem(old, new, settings),
-        CASE WHEN NOT new.also <@ old.also THEN holdkeeper.link_problem(new.tenant_id, new.also, NOT old.defined) END);
-    missing text;
-BEGIN
-    IF problem IS NOT NULL THEN
-        RETURN holdkeeper.refusal('invalid_input', problem);
-    END IF;
-    SELECT name INTO missing FROM unnest(new.also) name
-    WHERE (SELECT defined FROM holdkeeper.budget WHERE tenant_id = name) IS NOT TRUE;
-    RETURN CASE WHEN missing IS NOT NULL THEN holdkeeper.unknown_tenant(missing) END;
-END $$;
-
--- Stores and records new settings. The period may be another now, so its spend is summed afresh at the next use.
-CREATE OR REPLACE FUNCTION holdkeeper.save_settings(new holdkeeper.budget, actor text, at timestamptz)
-RETURNS holdkeeper.budget LANGUAGE sql AS $$
-    INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, tenant_id, budget)
-    VALUES (at, 'budget_set', coalesce(actor, 'application'), session_user, new.tenant_id, json_build_object(
-        'also', new.also, 'cap_usd', holdkeeper.amount_text(new.cap), 'period', new.period,  -- sorted, for the hash
-        'prepaid', new.prepaid, 'timezone', new.timezone));
-    UPDATE holdkeeper.budget SET
-        defined = true, prepaid = new.prepaid, cap = new.cap, period = new.period, timezone = new.timezone,
-        also = new.also, end_day = '-infinity'
-    WHERE tenant_id = new.tenant_id
-    RETURNING budget;
+CREATE OR REPLACE FUNCTION holdkeeper.default_record(settings jsonb) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT holdkeeper.settings_record(
+        holdkeeper.in_force(settings, settings ? 'prepaid') || jsonb_build_object('delete_after', settings -> 'delete_after'),
+        NULL, NULL)
 $$;
 
--- Creates a budget, or changes the fields that `settings` has. `token` makes a retry harmless, even after a later
--- change. It waits `lock_wait_ms` for the budget, and hardly at all for anything else.
-CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
-    tenant text, settings jsonb, token text, actor text, lock_wait_ms integer, not_after double precision,
-    client_version integer DEFAULT 1
-) RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    ignored boolean := holdkeeper.admit(client_version);
-    usual_timeout CONSTANT text := current_setting('lock_timeout');
-    old holdkeeper.budget;
-    new holdkeeper.budget;
-    refused json;
-    at timestamptz;
+CREATE OR REPLACE FUNCTION holdkeeper.record_settings(budgets holdkeeper.budget[], actor text, at timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF holdkeeper.name_problem('tenant', tenant) IS NOT NULL THEN
-        RETURN holdkeeper.refusal('invalid_input', holdkeeper.name_problem('tenant', tenant));
-    END IF;
-    IF NOT holdkeeper.wait_for_budget(tenant, lock_wait_ms) THEN
-        RETURN holdkeeper.refusal('busy', tenant);
-    END IF;
-    PERFORM set_config('lock_timeout', '5ms', true);
-    INSERT INTO holdkeeper.budget (tenant_id) VALUES (tenant) ON CONFLICT DO NOTHING;
-    SELECT * INTO STRICT old FROM holdkeeper.budget WHERE tenant_id = tenant FOR NO KEY UPDATE;
-    IF holdkeeper.is_late(not_after) THEN
-        RAISE lock_not_available;
-    END IF;
-
-    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
-    VALUES ('set_budget', tenant, token, holdkeeper.clock()) ON CONFLICT DO NOTHING;
-    new := old;
-    IF FOUND THEN
-        new := holdkeeper.with_settings(old, settings);
-        refused := holdkeeper.settings_refusal(old, new, settings);
-        IF refused IS NOT NULL THEN
-            RAISE SQLSTATE 'HK003';  -- to take back the new rows and the locks
-        END IF;
-    END IF;
-
-    at := holdkeeper.clock();
-    IF new IS DISTINCT FROM old THEN
-        new := holdkeeper.save_settings(new, actor, at);
-    END IF;
-    PERFORM set_config('lock_timeout', usual_timeout, true);
-    RETURN holdkeeper.answer('ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.in_period(new, at)));
-EXCEPTION
-    WHEN SQLSTATE 'HK003' THEN RETURN refused;
-    WHEN lock_not_available THEN  -- the variables show how far it got
-        RETURN json_build_object(
-            'status', 'busy', 'message', NULL, 'new_budget', CASE WHEN old.tenant_id IS NULL THEN tenant END,
-            'links', old.defined AND NOT new.also <@ old.also);
+    INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, tenant_id, budget)
+    SELECT at, CASE WHEN defined THEN 'budget_set' ELSE 'budget_deleted' END, coalesce(actor, 'application'),
+           session_user, tenant_id, CASE WHEN defined THEN holdkeeper.settings_record(settings, follows, own) END
+    FROM unnest(budgets);
 END $$;

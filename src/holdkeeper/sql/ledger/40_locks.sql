@@ -1,31 +1,53 @@
 -- Locking budgets and holds. Nothing here waits for long while it has a row locked, so no call can be in a deadlock.
 -- Rows that stay locked are left out of the result. Their calls are answered `busy`, and are sent again.
 
--- Batches that need the same budget queue here first, in order of arrival. Only batches queue, and each commits at once.
--- So this wait is short, and a row that is still locked after it is in someone else's transaction.
--- Budgets share 1,024 queues, which bounds the server's memory for locks.
+-- Batches that need the same budget queue here first. Only batches queue, and each commits at once. So this wait is short,
+-- and a budget that is still locked after it is in someone else's transaction.
+-- Budgets share 1,024 queues. Each is a row, since a row's lock goes to a process that is running before one that sleeps,
+-- which an advisory lock's does not.
+CREATE TABLE IF NOT EXISTS holdkeeper.turn (queue integer PRIMARY KEY);
+INSERT INTO holdkeeper.turn (queue) SELECT generate_series(0, 1023) ON CONFLICT DO NOTHING;
+
+CREATE OR REPLACE FUNCTION holdkeeper.queue_of(name text) RETURNS integer
+LANGUAGE sql IMMUTABLE AS $$ SELECT hashtext(name) & 1023 $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.wait_for_turn(names text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE
-    lock_class CONSTANT integer := 1752132708;  -- "hold" in ASCII
 BEGIN
     IF cardinality(names) = 1 THEN
-        RETURN pg_advisory_xact_lock(lock_class, hashtext(names[1]) & 1023) IS NOT NULL;
+        PERFORM FROM holdkeeper.turn WHERE queue = holdkeeper.queue_of(names[1]) FOR UPDATE;
+    ELSE
+        PERFORM FROM holdkeeper.turn WHERE queue = ANY (ARRAY(SELECT holdkeeper.queue_of(unnest(names))))
+        ORDER BY queue FOR UPDATE;
     END IF;
-    PERFORM pg_advisory_xact_lock(lock_class, queue)
-    FROM (SELECT DISTINCT hashtext(name) & 1023 AS queue FROM unnest(names) name ORDER BY 1) queues;
     RETURN true;
 END $$;
 
--- False if the wait ran out.
+-- False if the wait ran out. A name that is used for the first time gets its row here.
 CREATE OR REPLACE FUNCTION holdkeeper.wait_for_budget(name text, lock_wait_ms double precision) RETURNS boolean
 LANGUAGE plpgsql SET lock_timeout = 0 AS $$  -- the SET clause puts the caller's timeout back
 BEGIN
     PERFORM set_config('lock_timeout', greatest(ceil(lock_wait_ms), 1)::text, true);
+    PERFORM holdkeeper.add_followers(ARRAY[name]);
     PERFORM FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE;
     RETURN true;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;
+END $$;
+
+-- All at once, or if an open transaction is adding one of them too, each by itself.
+CREATE OR REPLACE FUNCTION holdkeeper.try_adding_followers(names text[]) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
+BEGIN
+    PERFORM holdkeeper.add_followers(names);
+EXCEPTION WHEN lock_not_available THEN
+    PERFORM holdkeeper.try_adding_followers(ARRAY[name]) FROM unnest(names) name WHERE cardinality(names) > 1;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.lock_free_budgets(names text[]) RETURNS holdkeeper.budget[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
 -- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other is locked, so
@@ -34,20 +56,26 @@ CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(
     names text[], lock_wait_ms integer, wait_for text, OUT locked holdkeeper.budget[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    missing text[];
     give_up_at timestamptz;
     name text;
 BEGIN
     IF wait_for IS NOT NULL AND NOT holdkeeper.wait_for_budget(wait_for, lock_wait_ms) THEN
         lock_wait_ms := 0;
     END IF;
-    locked := ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
-    IF cardinality(locked) < cardinality(names) AND lock_wait_ms > 0 THEN
-        give_up_at := clock_timestamp() + lock_wait_ms * interval '1 ms';
-        FOR name IN SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked) LOOP
-            EXIT WHEN NOT holdkeeper.wait_for_budget(name, 1000 * extract(epoch FROM give_up_at - clock_timestamp()));
-        END LOOP;
-        locked := holdkeeper.lock_budgets(names, 0, NULL);
+    locked := holdkeeper.lock_free_budgets(names);
+    IF cardinality(locked) = cardinality(names) THEN
+        RETURN;
     END IF;
+    missing := ARRAY(SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked));
+    PERFORM holdkeeper.try_adding_followers(missing);
+    give_up_at := clock_timestamp() + lock_wait_ms * interval '1 ms';
+    FOR name IN SELECT unnest(missing) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(holdkeeper.lock_free_budgets(missing))
+    LOOP
+        EXIT WHEN lock_wait_ms = 0
+            OR NOT holdkeeper.wait_for_budget(name, 1000 * extract(epoch FROM give_up_at - clock_timestamp()));
+    END LOOP;
+    locked := locked || holdkeeper.lock_free_budgets(missing);
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.lock_holds(ids uuid[]) RETURNS holdkeeper.hold[]

@@ -7,6 +7,7 @@ DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.own_budgets CASCADE;
 CREATE TYPE holdkeeper.batch AS (
     calls         holdkeeper.call[],
     budgets       text[],  -- to lock
+    used          text[],  -- those of them that take a default if they have no budget
     hold_ids      uuid[],  -- to lock
     has_reference boolean  -- some call finds its hold by its reference
 );
@@ -31,7 +32,9 @@ BEGIN
             has_reference := has_reference OR holdkeeper.names_reference(call);
             IF call.target IS NOT NULL THEN
                 hold_ids := array_append(hold_ids, call.target);
-                IF call.op <> 'heartbeat' THEN  -- which never waits for a budget
+                IF call.op = 'resize' THEN
+                    tenants := tenants || (SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.target);
+                ELSIF call.op <> 'heartbeat' THEN  -- which never waits for a budget
                     holds_with_budgets := array_append(holds_with_budgets, call.target);
                 END IF;
             ELSIF call.op IN ('reserve', 'adjust') THEN
@@ -50,11 +53,10 @@ BEGIN
     IF tenants_with_links <> '{}' THEN
         tenants := tenants || holdkeeper.reach(tenants_with_links);
     END IF;
-    tenants := ARRAY(
+    RETURN ROW(calls, ARRAY(
         SELECT unnest(tenants)
         UNION SELECT unnest(holdkeeper.budgets_of(hold)) COLLATE "default" FROM holdkeeper.hold
-              WHERE id = ANY (holds_with_budgets));
-    RETURN ROW(calls, tenants, hold_ids, has_reference);
+              WHERE id = ANY (holds_with_budgets)), tenants, hold_ids, has_reference);
 END $$;
 
 -- Points each call that names a reference at the hold that has it, if there is one.

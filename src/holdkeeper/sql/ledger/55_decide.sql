@@ -66,30 +66,61 @@ DECLARE
 BEGIN
     IF call.op = 'withdraw' THEN
         RETURN holdkeeper.only_answer(holdkeeper.answer('ok', NULL, at));
-    ELSIF call.op = 'grant' AND NOT own_budget.prepaid THEN
+    ELSIF call.op = 'grant' AND NOT own_budget.prepaid
+          AND (own_budget.cap IS NULL OR own_budget.settings -> 'caps' @? '$.* ? (@ == "0")') THEN
         RETURN holdkeeper.only_answer(holdkeeper.refusal('invalid_input', format(
-            'Budget %s is not prepaid, so it takes no grant; change its cap instead.', to_json(call.tenant))));
+            'Budget %s has %s, so a grant would change nothing; set its cap instead.', to_json(call.tenant),
+            CASE WHEN own_budget.cap IS NULL THEN 'no cap' ELSE 'a cap of 0' END)));
+    ELSIF call.op = 'grant' THEN
+        INSERT INTO holdkeeper.granted (tenant_id, at, amount, is_credit)
+        VALUES (call.tenant, at, call.amount, own_budget.prepaid);
+        PERFORM holdkeeper.forget_refusals(call.tenant) WHERE own_budget.prepaid AND call.amount > 0;
     END IF;
     PERFORM holdkeeper.save_receipt(call, names[1], at);
-    decision.change := holdkeeper.change_of(
-        call, CASE call.op WHEN 'grant' THEN 'credit_granted' ELSE 'spend_adjusted' END, names, NULL, NULL);
+    decision.change := holdkeeper.change_of(call, CASE
+        WHEN call.op = 'adjust' THEN 'spend_adjusted' WHEN own_budget.prepaid THEN 'credit_granted' ELSE 'cap_raised' END,
+        names, NULL, NULL);
     decision.answer := holdkeeper.answer(
-        'ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.posted(own_budget, decision.change)));
+        'ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.with_each_cap_changed(own_budget, decision.change)));
     RETURN decision;
 END $$;
 
--- NULL if each of the budgets has room. Otherwise it names the one with the least.
+-- NULL if each of the budgets has room, or only observes.
 CREATE OR REPLACE FUNCTION holdkeeper.refusal_for_room(
     budgets holdkeeper.budget[], amount numeric, hold holdkeeper.hold, at timestamptz
-) RETURNS json LANGUAGE plpgsql STABLE AS $$
+) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     budget holdkeeper.budget;
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
         IF holdkeeper.lacks_room(budget, amount) THEN
-            RETURN holdkeeper.over_budget(holdkeeper.tightest(budgets, amount), amount, hold, at);
+            RETURN holdkeeper.refuse_or_observe(budgets, amount, hold, at);
         END IF;
     END LOOP;
+    RETURN NULL;
+END $$;
+
+-- Of the budgets that would refuse `amount`, a blocked one, or else the first with the least available. Or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.refuser(budgets holdkeeper.budget[], amount numeric) RETURNS holdkeeper.budget
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT budgets[place] FROM generate_subscripts(budgets, 1) place
+            WHERE holdkeeper.lacks_room(budgets[place], amount) AND (budgets[place]).mode <> 'observe'
+            ORDER BY (budgets[place]).mode = 'blocked' DESC, holdkeeper.available(budgets[place]), place LIMIT 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.refuse_or_observe(
+    budgets holdkeeper.budget[], amount numeric, hold holdkeeper.hold, at timestamptz
+) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    refuser CONSTANT holdkeeper.budget := holdkeeper.refuser(budgets, amount);
+BEGIN
+    IF refuser.tenant_id IS NOT NULL THEN
+        PERFORM holdkeeper.note_refusal(refuser, amount, at);
+        RETURN holdkeeper.over_budget(refuser, amount, hold, at);
+    END IF;
+    PERFORM holdkeeper.note_refusal(budget, amount, at) FROM unnest(budgets) budget
+    WHERE holdkeeper.lacks_room(budget, amount);
     RETURN NULL;
 END $$;
 
@@ -97,8 +128,8 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.save_receipt(call holdkeeper.call, tenant text, at timestamptz) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, hold_id, amount, note, at)
-    VALUES (call.op, tenant, call.reference, call.hold_id, call.amount, call.note, at);
+    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, hold_id, amount, note, also, metadata, at)
+    VALUES (call.op, tenant, call.reference, call.hold_id, call.amount, call.note, call.also, call.metadata, at);
 END $$;
 
 -- NULL if no call of this kind has had its reference.
@@ -107,7 +138,9 @@ CREATE OR REPLACE FUNCTION holdkeeper.answer_if_repeated(
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     is_same CONSTANT boolean := (
-        SELECT (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount) FROM holdkeeper.receipt
+        SELECT (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount)
+           AND coalesce(also, '{}') @> coalesce(call.also, '{}') AND coalesce(also, '{}') <@ coalesce(call.also, '{}')
+        FROM holdkeeper.receipt
         WHERE (reference, tenant_id, op) = (call.reference, own_budget.tenant_id, call.op));
 BEGIN
     RETURN CASE is_same

@@ -28,12 +28,13 @@ BEGIN
     END LOOP;
 END $$;
 
--- How much of them lies before a budget's current period, and so frees no room in it.
-CREATE OR REPLACE FUNCTION holdkeeper.outside_period(budget holdkeeper.budget, undone holdkeeper.dated_amount[])
-RETURNS numeric LANGUAGE plpgsql STABLE AS $$
+-- How much of them lies before a cap's current period, and so frees no room in it.
+CREATE OR REPLACE FUNCTION holdkeeper.outside_period(
+    budget holdkeeper.budget, cap holdkeeper.period_cap, undone holdkeeper.dated_amount[]
+) RETURNS numeric LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT coalesce(sum(amount), 0) FROM unnest(undone)
-            WHERE NOT holdkeeper.period_has(budget, holdkeeper.local_day(budget, at)));
+            WHERE holdkeeper.local_day(budget, at) NOT BETWEEN cap.first_day AND cap.end_day - 1);
 END $$;
 
 -- A give-back is added to the present quarter like any charge. This moves it to those of its charges.

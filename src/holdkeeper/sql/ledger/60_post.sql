@@ -2,20 +2,38 @@
 -- posted() says what it does to each of its budgets, which must be locked. post() does that for one change and stores
 -- it. For many at once, their poster takes the budgets through posted() in memory, and calls save_changes().
 
-CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, change holdkeeper.change)
-LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, change holdkeeper.change, at timestamptz)
+LANGUAGE plpgsql AS $$
 BEGIN
     budget.held := budget.held + change.held_change;
-    IF change.undone IS NOT NULL THEN
-        budget.spent := budget.spent + change.charge + holdkeeper.outside_period(budget, change.undone);
-    ELSIF change.charge <> 0 THEN
+    IF change.charge > 0 THEN
         budget.spent := budget.spent + change.charge;
-    ELSIF change.cap_change <> 0 THEN
-        budget.cap := budget.cap + change.cap_change;
+    ELSIF change.charge < 0 OR change.cap_change <> 0 THEN
+        budget := holdkeeper.with_each_cap_changed(budget, change);
+    ELSE
+        RETURN;
+    END IF;
+    IF budget.spent >= budget.warn_from THEN
+        budget := holdkeeper.warned(budget, at);
     END IF;
 END $$;
 
--- `budgets` are the change's own, in its order.
+-- A give-back frees more of one cap than of another, and a grant can arm a warning again.
+CREATE OR REPLACE FUNCTION holdkeeper.with_each_cap_changed(budget holdkeeper.budget, change holdkeeper.change)
+RETURNS holdkeeper.budget LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    under holdkeeper.period_cap;
+    caps holdkeeper.period_cap[] := '{}';
+BEGIN
+    FOR under IN SELECT * FROM holdkeeper.caps_of(budget) LOOP
+        under.cap := under.cap + coalesce(change.cap_change, 0);
+        under.spent := under.spent + change.charge + holdkeeper.outside_period(budget, under, change.undone);
+        caps := array_append(caps, under);
+    END LOOP;
+    RETURN holdkeeper.with_caps(budget, caps);
+END $$;
+
+-- For a change that is no grant or give-back. `budgets` are its own, in its order.
 CREATE OR REPLACE FUNCTION holdkeeper.post(change holdkeeper.change, budgets holdkeeper.budget[], at timestamptz)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -23,13 +41,11 @@ DECLARE
     ignored boolean := holdkeeper.record_changes(ARRAY[change], at);
 BEGIN
     FOREACH new IN ARRAY budgets LOOP
-        new := holdkeeper.posted(new, change);
-        UPDATE holdkeeper.budget SET cap = new.cap, held = new.held, spent = new.spent WHERE tenant_id = new.tenant_id;
+        new := holdkeeper.posted(new, change, at);
+        UPDATE holdkeeper.budget SET held = new.held, spent = new.spent, warn_from = new.warn_from, used_at = at
+        WHERE tenant_id = new.tenant_id;
     END LOOP;
-    IF change.charge <> 0 THEN
-        RETURN holdkeeper.save_charges(ARRAY[change], budgets, change.budgets, at);
-    END IF;
-    RETURN true;
+    RETURN change.charge = 0 OR holdkeeper.save_charges(ARRAY[change], budgets, change.budgets, at);
 END $$;
 
 -- Writes the changes' records and charges, and the budgets as they leave them. `names` are those of the budgets.
@@ -42,10 +58,12 @@ DECLARE
 BEGIN
     -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
     -- The rows all exist. Unlike an UPDATE, this needs no join.
-    INSERT INTO holdkeeper.budget (tenant_id, cap, held, spent, first_day, end_day)
-    SELECT tenant_id, cap, held, spent, first_day, end_day FROM unnest(budgets)
-    ON CONFLICT (tenant_id) DO UPDATE SET (cap, held, spent, first_day, end_day) =
-        (excluded.cap, excluded.held, excluded.spent, excluded.first_day, excluded.end_day);
+    INSERT INTO holdkeeper.budget (tenant_id, held, period, cap, spent, first_day, end_day, other_caps, warn_from)
+    SELECT tenant_id, held, period, cap, spent, first_day, end_day, other_caps, warn_from FROM unnest(budgets)
+    ON CONFLICT (tenant_id) DO UPDATE SET
+        held = excluded.held, period = excluded.period, cap = excluded.cap, spent = excluded.spent,
+        first_day = excluded.first_day, end_day = excluded.end_day, other_caps = excluded.other_caps,
+        warn_from = excluded.warn_from, used_at = at;
 
     FOREACH change IN ARRAY changes LOOP
         IF change.charge <> 0 THEN
@@ -101,7 +119,7 @@ DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
-        UPDATE holdkeeper.budget SET held = (holdkeeper.posted(budget, change)).held
+        UPDATE holdkeeper.budget SET held = (holdkeeper.posted(budget, change, at)).held
         WHERE tenant_id = (SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
         CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.

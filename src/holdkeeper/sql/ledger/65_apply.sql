@@ -32,8 +32,9 @@ DECLARE
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
         budget_names := array_append(budget_names, budget.tenant_id);
-        IF NOT holdkeeper.is_current(budget, at) THEN
-            budgets[cardinality(budget_names)] := holdkeeper.in_period(budget, at);
+        IF NOT (budget.defined AND holdkeeper.is_current(budget, at)) THEN
+            budgets[cardinality(budget_names)] := holdkeeper.bring_up_to_date(
+                budget, at, budget.tenant_id = ANY (asked.used));
         END IF;
     END LOOP;
     FOREACH hold IN ARRAY holds LOOP
@@ -75,7 +76,7 @@ BEGIN
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);
-            budgets[slot] := holdkeeper.posted(budgets[slot], change);
+            budgets[slot] := holdkeeper.posted(budgets[slot], change, at);
         END LOOP;
     END LOOP;
 

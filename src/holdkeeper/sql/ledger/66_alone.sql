@@ -6,6 +6,7 @@ CREATE OR REPLACE FUNCTION holdkeeper.apply_alone(call holdkeeper.call, takes_tu
 LANGUAGE plpgsql AS $$
 DECLARE
     names text[];
+    is_short boolean;
     budgets holdkeeper.budget[];
     budget holdkeeper.budget;
     before holdkeeper.hold;
@@ -16,16 +17,20 @@ DECLARE
     ignored boolean;
 BEGIN
     IF call.op = 'reserve' THEN
-        SELECT call.tenant || also || call.also INTO names FROM holdkeeper.budget WHERE tenant_id = call.tenant;
+        SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount) AND mode <> 'observe'
+        INTO names, is_short FROM holdkeeper.budget stored WHERE tenant_id = call.tenant AND defined;
     ELSIF call.op IN ('settle', 'progress', 'release') AND call.reference IS NULL THEN
         SELECT holdkeeper.budgets_of(hold) INTO names FROM holdkeeper.hold WHERE id = call.hold_id;
     END IF;
     IF names IS NULL OR holdkeeper.call_problem(call) IS NOT NULL THEN
         RETURN NULL;
     ELSIF cardinality(names) > 1 AND call.op = 'reserve' THEN
-        names := holdkeeper.reach(names);
+        names := holdkeeper.reach(ARRAY(SELECT DISTINCT unnest(call.tenant || call.also)));
     END IF;
     call.amount := holdkeeper.rounded(call.amount);
+    IF is_short AND cardinality(names) > 1 THEN
+        RETURN holdkeeper.refuse_alone(call, names);
+    END IF;
 
     ignored := takes_turn AND holdkeeper.wait_for_turn(names);
     budgets := ARRAY(SELECT b FROM holdkeeper.budget b WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
@@ -62,6 +67,26 @@ BEGIN
     ignored := (decision.hold).id IS NOT NULL
         AND holdkeeper.save_holds(ARRAY[decision.hold], ARRAY[before.id], (before.id IS NOT NULL)::integer);
     RETURN json_build_array(decision.answer);
+END $$;
+
+-- A reserve that its own tenant refuses needs no other budget's lock, so a client that keeps trying holds up nobody.
+-- NULL, with nothing changed, if the refusal is not that simple.
+CREATE OR REPLACE FUNCTION holdkeeper.refuse_alone(call holdkeeper.call, names text[]) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    own holdkeeper.budget[] := holdkeeper.lock_free_budgets(ARRAY[call.tenant]);
+    at CONSTANT timestamptz := holdkeeper.clock();
+    budgets CONSTANT holdkeeper.budget[] := own || ARRAY(
+        SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (array_remove(names, call.tenant)));
+BEGIN
+    IF cardinality(budgets) = cardinality(names) AND holdkeeper.count_problem(cardinality(names)) IS NULL
+       AND (SELECT bool_and(defined AND holdkeeper.is_current(budget, at)) FROM unnest(budgets) budget)
+       AND (holdkeeper.refuser(budgets, call.amount)).tenant_id = call.tenant
+       AND NOT EXISTS (SELECT FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant))
+    THEN
+        RETURN json_build_array((holdkeeper.decide(call, NULL, own, ARRAY[call.tenant], at)).answer);
+    END IF;
+    RETURN NULL;
 END $$;
 
 -- Returns the calls' answers, in order.

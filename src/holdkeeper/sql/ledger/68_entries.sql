@@ -26,15 +26,6 @@ BEGIN
     RETURN holdkeeper.apply_calls(batch, lock_wait_ms, wait_for, takes_turn);
 END $$;
 
--- Applies one call on settings, and returns its answer.
-CREATE OR REPLACE FUNCTION holdkeeper.configure(call json, lock_wait_ms integer, client_version integer) RETURNS json
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN holdkeeper.set_budget(
-        call ->> 'tenant', (call -> 'settings')::jsonb, call ->> 'reference', call ->> 'actor', lock_wait_ms,
-        (call ->> 'not_after')::double precision, client_version);
-END $$;
-
 CREATE SEQUENCE IF NOT EXISTS holdkeeper.flushes;
 
 -- Makes this transaction's commit wait until all that was committed before it is on disk, and on a synchronous standby.
@@ -85,16 +76,17 @@ CREATE OR REPLACE FUNCTION holdkeeper.wait_after(busy json) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     IF busy ->> 'message' IS NOT NULL THEN
+        PERFORM holdkeeper.add_followers(ARRAY[busy ->> 'message']);
         PERFORM FROM holdkeeper.budget WHERE tenant_id = busy ->> 'message' FOR NO KEY UPDATE;
     ELSIF busy ->> 'hold_id' IS NOT NULL THEN
         PERFORM FROM holdkeeper.hold WHERE id = (busy ->> 'hold_id')::uuid FOR NO KEY UPDATE;
-    ELSIF busy ->> 'new_budget' IS NOT NULL THEN
+    ELSIF (busy ->> 'links')::boolean THEN
         BEGIN  -- only an insert can wait for a row that is not committed yet
-            INSERT INTO holdkeeper.budget (tenant_id) VALUES (busy ->> 'new_budget') ON CONFLICT DO NOTHING;
+            INSERT INTO holdkeeper.budget (tenant_id) SELECT busy ->> 'new_budget' WHERE busy ->> 'new_budget' IS NOT NULL
+            ON CONFLICT DO NOTHING;
             RAISE SQLSTATE 'HK003';
         EXCEPTION WHEN SQLSTATE 'HK003' THEN NULL;
         END;
-    ELSIF (busy ->> 'links')::boolean THEN
         PERFORM holdkeeper.lock_links();
     ELSE
         PERFORM pg_sleep(0.02);
@@ -129,6 +121,9 @@ DECLARE
     answer json;
     ignored boolean := holdkeeper.commit_durably();
 BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM holdkeeper.admit(client_version), holdkeeper.fail_if_defaults_changed();
+    END IF;
     LOOP
         BEGIN
             IF answer IS NOT NULL THEN
@@ -138,8 +133,8 @@ BEGIN
                 lock_wait_ms := least(greatest(2 * lock_wait_ms, 50), 800);
                 PERFORM holdkeeper.wait_for_others(found_locked, lock_wait_ms);
             END IF;
-            answer := CASE call ->> 'op'
-                WHEN 'set_budget' THEN holdkeeper.configure(call, least(lock_wait_ms, 50), client_version)
+            answer := CASE WHEN holdkeeper.is_on_settings(call ->> 'op')
+                THEN holdkeeper.configure(call, least(lock_wait_ms, 50), client_version)
                 ELSE holdkeeper.apply(json_build_array(call), least(lock_wait_ms, 50), NULL, client_version) -> 0 END;
             IF answer ->> 'status' <> 'busy' THEN
                 RETURN answer;

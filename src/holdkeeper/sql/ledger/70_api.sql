@@ -47,13 +47,11 @@ CREATE OR REPLACE FUNCTION holdkeeper.balance(
     tenant text, OUT status text, OUT cap numeric, OUT spent numeric, OUT held numeric, OUT available numeric,
     OUT period_start timestamptz, OUT resets_at timestamptz, OUT message text
 ) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    answer CONSTANT json := holdkeeper.balance_of(tenant);
 BEGIN
-    SELECT 'ok', b.cap, b.spent, b.held, b.available, b.period_start, b.resets_at
-    INTO status, cap, spent, held, available, period_start, resets_at
-    FROM holdkeeper.budgets b WHERE b.tenant = balance.tenant;
-    IF NOT FOUND THEN
-        message := holdkeeper.name_problem('tenant', tenant);
-        status := CASE WHEN message IS NULL THEN 'unknown_tenant' ELSE 'invalid_input' END;
-        message := coalesce(message, holdkeeper.unknown_tenant(tenant) ->> 'message');
-    END IF;
+    SELECT answer ->> 'status', answer ->> 'message', figures.*
+    INTO status, message, cap, spent, held, available, period_start, resets_at
+    FROM json_to_record(coalesce(answer -> 'balance', '{}')) figures(
+        cap numeric, spent numeric, held numeric, available numeric, period_start timestamptz, resets_at timestamptz);
 END $$;

@@ -70,10 +70,12 @@ DECLARE
         SELECT (SELECT budget FROM holdkeeper.budget WHERE tenant_id = name) FROM unnest(names) name);
     change holdkeeper.change;
     name text;
+    slot integer;
 BEGIN
     FOREACH change IN ARRAY changes LOOP
         FOREACH name IN ARRAY change.budgets LOOP
-            locked[array_position(names, name)] := holdkeeper.posted(locked[array_position(names, name)], change);
+            slot := array_position(names, name);
+            locked[slot] := holdkeeper.posted(locked[slot], change, at);
         END LOOP;
     END LOOP;
     PERFORM holdkeeper.save_changes(changes, locked, names, at);

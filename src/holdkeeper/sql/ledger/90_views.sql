@@ -10,15 +10,22 @@ SELECT id AS hold_id, tenant_id AS tenant, also, idempotency_key AS reference, e
         ORDER BY length(prefix) DESC LIMIT 1) AS covered_by
 FROM holdkeeper.hold hold;
 
--- Every budget in its current period.
+-- Every budget as it is now, by its cap with the least available.
 CREATE OR REPLACE VIEW holdkeeper.budgets AS
 SELECT stored.tenant_id AS tenant, trim_scale(budget.cap) AS cap, trim_scale(budget.spent) AS spent,
        trim_scale(budget.held) AS held, trim_scale(holdkeeper.available(budget)) AS available,
        holdkeeper.day_start(budget, budget.first_day) AS period_start,
        holdkeeper.day_start(budget, budget.end_day) AS resets_at,
-       stored.period, stored.timezone, stored.prepaid, stored.also
-FROM holdkeeper.budget stored, holdkeeper.in_period(stored, (SELECT holdkeeper.clock())) budget
-WHERE stored.defined;
+       budget.period, budget.timezone, budget.prepaid, budget.also, budget.mode, stored.own ->> 'label' AS label,
+       CASE WHEN budget.default_version IS NOT NULL THEN budget.follows END AS follows, stored.own, budget.settings,
+       stored.is_synced, holdkeeper.balance_json(budget) AS balance
+FROM holdkeeper.budget stored, holdkeeper.as_of(stored, (SELECT holdkeeper.clock()), false) budget
+WHERE (stored.defined OR stored.follows IS NOT NULL) AND budget.defined;
+
+CREATE OR REPLACE VIEW holdkeeper.defaults AS SELECT prefix, settings, is_synced FROM holdkeeper.budget_default;
+
+CREATE OR REPLACE VIEW holdkeeper.refusals AS
+SELECT tenant_id AS tenant, day, refused, observed FROM holdkeeper.refusal_count;
 
 CREATE OR REPLACE VIEW holdkeeper.daily_spend AS
 SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM holdkeeper.daily_total;
@@ -39,7 +46,12 @@ FROM (SELECT seq AS place, ts_ns, extra FROM holdkeeper.audit
 WHERE extra ? 'tenant_id' AND extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed');
 
 CREATE OR REPLACE VIEW holdkeeper.charges AS
-SELECT at, tenant_id, also, amount, kind, hold_id, reference FROM holdkeeper.charge;
+SELECT at, tenant_id, also, amount, kind, hold_id, reference,
+       CASE WHEN hold_id IS NOT NULL THEN (SELECT metadata FROM holdkeeper.hold WHERE id = hold_id)
+            ELSE (SELECT metadata FROM holdkeeper.receipt
+                  WHERE (receipt.reference, receipt.tenant_id, op)
+                      = (charge.reference COLLATE "C", charge.tenant_id COLLATE "C", 'adjust')) END AS metadata
+FROM holdkeeper.charge;
 
 -- These two stand among the host's own tables, where an ORM may drop them. So nothing of holdkeeper's uses them.
 CREATE SCHEMA IF NOT EXISTS @host@;

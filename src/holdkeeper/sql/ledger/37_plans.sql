@@ -1,0 +1,224 @@
+-- Changing settings. Every such call is a plan: settings for some budgets and defaults, with null to delete one. It is
+-- worked out and checked with no budget locked, and then stored in a few statements, so even a large one holds up no call.
+
+-- Ends the plan with this answer, and takes back its writes and locks. NULL does nothing.
+CREATE OR REPLACE FUNCTION holdkeeper.give_up(answer json) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF answer IS NOT NULL THEN
+        RAISE SQLSTATE 'HK004' USING DETAIL = answer::text;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.difference(kind text, name text, before jsonb, after jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('kind', kind, 'name', name, 'before', before, 'after', after) $$;
+
+-- Stores one default, which its followers notice by themselves. Returns the difference, or NULL if there is none.
+CREATE OR REPLACE FUNCTION holdkeeper.change_default(name text, given jsonb, actor text, is_sync boolean) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    subject CONSTANT text := 'Default ' || to_json(left(name, 255));
+    old CONSTANT jsonb := (SELECT settings FROM holdkeeper.budget_default WHERE prefix = name);
+    new jsonb;
+BEGIN
+    IF given <> 'null' THEN
+        PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, coalesce(
+            CASE WHEN length(name) > 255 THEN 'a prefix must be at most 255 characters.' END,
+            holdkeeper.settings_problem(given, coalesce(old, '{}'), old IS NULL, true))));
+        new := holdkeeper.with_fields(coalesce(old, '{}'), given, coalesce(old, '{}'));
+        PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.needs_cap(NOT new ?| '{caps, prepaid}')));
+    END IF;
+    IF new IS NOT DISTINCT FROM old THEN
+        RETURN NULL;
+    ELSIF new IS NULL THEN
+        DELETE FROM holdkeeper.budget_default WHERE prefix = name;
+    ELSE
+        INSERT INTO holdkeeper.budget_default (prefix, settings, version, is_synced)
+        VALUES (name, new, gen_random_uuid(), is_sync)
+        ON CONFLICT (prefix) DO UPDATE SET settings = excluded.settings, version = excluded.version;
+    END IF;
+    INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, prefix, budget)
+    VALUES (holdkeeper.clock(), CASE WHEN new IS NULL THEN 'default_deleted' ELSE 'default_set' END,
+            coalesce(actor, 'application'), session_user, name,
+            CASE WHEN new IS NOT NULL THEN holdkeeper.default_record(new) END);
+    RETURN holdkeeper.difference('default', name, old, new);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.needs_cap(has_none boolean) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN has_none THEN 'it needs a cap (none for unlimited) or prepaid.' END $$;
+
+-- Its row stays, for its open holds and its history.
+CREATE OR REPLACE FUNCTION holdkeeper.deleted(INOUT budget holdkeeper.budget)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    budget := holdkeeper.with_settings(budget, '{}');
+    budget.own := '{}';
+    budget.follows := NULL;
+    budget.default_version := NULL;
+    budget.is_synced := false;
+END $$;
+
+DROP TYPE IF EXISTS holdkeeper.planned_budget CASCADE;
+CREATE TYPE holdkeeper.planned_budget AS (old holdkeeper.budget, new holdkeeper.budget);
+
+-- One budget before and after. `new` is NULL if there is no difference.
+CREATE OR REPLACE FUNCTION holdkeeper.plan_budget(name text, given jsonb, is_sync boolean)
+RETURNS holdkeeper.planned_budget LANGUAGE plpgsql AS $$
+DECLARE
+    subject CONSTANT text := 'Budget ' || to_json(left(name, 255));
+    old holdkeeper.budget := holdkeeper.stored_budget(name);
+    new holdkeeper.budget;
+BEGIN
+    IF NOT holdkeeper.has_current_settings(old) THEN
+        old := holdkeeper.resolved(old);
+    END IF;
+    IF given = 'null' THEN
+        RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
+    END IF;
+    new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
+    PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, coalesce(
+        holdkeeper.name_problem('tenant', name),
+        holdkeeper.settings_problem(given, new.settings, NOT old.defined, false))));
+    new.own := holdkeeper.with_fields(old.own, given, new.settings);
+    new.defined := old.defined;
+    new := holdkeeper.resolved(new);
+    PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.needs_cap(NOT new.defined)));
+    new.is_synced := old.is_synced OR (is_sync AND (NOT old.defined OR old.own = '{}'));
+    RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
+END $$;
+
+-- Refuses links that would be missing, circular or too many, and the deletion of a budget that others count against.
+CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget[], has_new_defaults boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    planned CONSTANT jsonb := (
+        SELECT coalesce(jsonb_object_agg((new).tenant_id, CASE WHEN (new).defined THEN (new).settings -> 'also' END), '{}')
+        FROM unnest(plan));
+    step holdkeeper.planned_budget;
+    subject text;
+    followed holdkeeper.budget_default;
+    has_new_links boolean := has_new_defaults;
+BEGIN
+    FOREACH step IN ARRAY plan LOOP
+        subject := 'Budget ' || to_json((step.new).tenant_id);
+        IF NOT (step.new).defined THEN
+            PERFORM holdkeeper.give_up(holdkeeper.refusal('conflict', format(
+                '%s cannot be deleted while %s counts against it.', subject, member)))
+            FROM holdkeeper.some_member((step.new).tenant_id, planned) member WHERE member IS NOT NULL;
+        ELSIF holdkeeper.gains_links(step) THEN
+            has_new_links := true;
+            PERFORM holdkeeper.give_up(coalesce(
+                holdkeeper.links_refusal(subject, (step.new).also, planned),
+                holdkeeper.invalid(subject, holdkeeper.members_problem((step.new).tenant_id, planned))));
+        END IF;
+    END LOOP;
+    FOR followed IN SELECT * FROM holdkeeper.budget_default WHERE has_new_links AND settings -> 'also' <> '[]' LOOP
+        PERFORM holdkeeper.give_up(refusal) FROM holdkeeper.links_refusal(
+            'Default ' || to_json(followed.prefix), ARRAY(SELECT jsonb_array_elements_text(followed.settings -> 'also')),
+            planned) refusal
+        WHERE has_new_defaults OR refusal ->> 'status' <> 'unknown_tenant';
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.gains_links(step holdkeeper.planned_budget) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT NOT (step.new).also <@ coalesce((step.old).also, '{}') $$;
+
+-- Stores and records the settings of budgets that are locked. Their caps are summed afresh when they are next read.
+CREATE OR REPLACE FUNCTION holdkeeper.save_settings(budgets holdkeeper.budget[], actor text, at timestamptz)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM holdkeeper.record_settings(budgets, actor, at);
+    INSERT INTO holdkeeper.budget AS stored (
+        tenant_id, own, follows, default_version, settings, is_synced, defined, prepaid, timezone, also, mode)
+    SELECT tenant_id, own, follows, default_version, settings, is_synced, defined, prepaid, timezone, also, mode
+    FROM unnest(budgets)
+    ON CONFLICT (tenant_id) DO UPDATE SET
+        own = excluded.own, follows = excluded.follows, default_version = excluded.default_version,
+        settings = excluded.settings, is_synced = excluded.is_synced, defined = excluded.defined,
+        prepaid = excluded.prepaid, timezone = excluded.timezone, also = excluded.also, mode = excluded.mode,
+        current_until = '-infinity', used_at = at;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.has_credit(budget holdkeeper.budget, at timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    budget := holdkeeper.as_of(budget, at, false);
+    RETURN budget.prepaid AND budget.cap > budget.spent;
+END $$;
+
+-- Locks the plan's budgets, sees that they are as it found them, and stores it.
+CREATE OR REPLACE FUNCTION holdkeeper.save_plan(plan holdkeeper.planned_budget[], actor text, lock_wait_ms integer)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    names CONSTANT text[] := ARRAY(SELECT (new).tenant_id FROM unnest(plan));
+    locked holdkeeper.budget[];
+    at timestamptz;
+BEGIN
+    INSERT INTO holdkeeper.budget (tenant_id)
+    SELECT name FROM unnest(names) name WHERE (SELECT true FROM holdkeeper.budget WHERE tenant_id = name) IS NULL
+    ON CONFLICT DO NOTHING;
+    locked := holdkeeper.lock_budgets(names, lock_wait_ms, NULL);
+    IF cardinality(locked) < cardinality(names) THEN
+        PERFORM holdkeeper.give_up(holdkeeper.refusal('busy', name))
+        FROM (SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked)) missing(name);
+    END IF;
+    at := holdkeeper.clock();
+    PERFORM holdkeeper.give_up(CASE
+        WHEN (stored).own <> (old).own THEN holdkeeper.refusal('busy', NULL)
+        -- A grant may have come since, too.
+        WHEN NOT (new).prepaid AND holdkeeper.has_credit(stored, at) THEN holdkeeper.refusal('conflict', format(
+            'Budget %s has credit; take that back with a negative grant first.', to_json((new).tenant_id))) END)
+    FROM unnest(plan), LATERAL (SELECT budget FROM holdkeeper.budget WHERE tenant_id = (new).tenant_id OFFSET 0) now(stored)
+    WHERE (stored).own <> (old).own OR (stored).prepaid OR (old).prepaid;
+    PERFORM holdkeeper.save_settings(ARRAY(SELECT new FROM unnest(plan)), actor, at);
+    -- New settings can make an event due. For many budgets that would keep them locked too long, so it awaits their use.
+    IF cardinality(names) <= 200 THEN
+        PERFORM holdkeeper.bring_up_to_date(budget, at, false) FROM holdkeeper.budget WHERE tenant_id = ANY (names);
+    END IF;
+END $$;
+
+-- Returns the plan's differences. `call` has the plan as `budgets` and `defaults`.
+CREATE OR REPLACE FUNCTION holdkeeper.apply_plan(call jsonb, lock_wait_ms integer) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    is_sync CONSTANT boolean := call ->> 'op' = 'sync';
+    changed_defaults jsonb[] := '{}';
+    plan holdkeeper.planned_budget[];
+    differences jsonb;
+BEGIN
+    IF is_sync OR call ? 'defaults' THEN
+        PERFORM holdkeeper.lock_links();
+        changed_defaults := array_remove(ARRAY(
+            SELECT holdkeeper.change_default(key, value, call ->> 'actor', is_sync) FROM jsonb_each(call -> 'defaults')),
+            NULL);
+    END IF;
+    plan := ARRAY(SELECT step FROM jsonb_each(call -> 'budgets'), holdkeeper.plan_budget(key, value, is_sync) step
+                  WHERE (step.new).tenant_id IS NOT NULL);
+    PERFORM holdkeeper.lock_links_for(step) FROM unnest(plan) step WHERE NOT is_sync;
+    PERFORM holdkeeper.check_links(plan, changed_defaults <> '{}');
+    differences := to_jsonb(changed_defaults || ARRAY(
+        SELECT holdkeeper.difference('budget', (new).tenant_id, CASE WHEN (old).defined THEN (old).own END,
+                                     CASE WHEN (new).defined THEN (new).own END)
+        FROM unnest(plan) ORDER BY (new).tenant_id));
+    IF plan <> '{}' AND NOT coalesce((call -> 'dry_run')::boolean, false) THEN
+        PERFORM holdkeeper.save_plan(plan, call ->> 'actor', CASE WHEN is_sync THEN 150 ELSE lock_wait_ms END);
+    END IF;
+    RETURN differences;
+END $$;
+
+-- Nothing can count against a name that is neither a budget nor under a default. So its links close no cycle, and many
+-- such budgets can be made at once, so long as nobody changes or deletes what they link to.
+CREATE OR REPLACE FUNCTION holdkeeper.lock_links_for(step holdkeeper.planned_budget) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF (step.new).defined AND NOT holdkeeper.gains_links(step) THEN
+        RETURN;
+    ELSIF (step.new).defined AND NOT (step.old).defined
+          AND holdkeeper.some_member((step.new).tenant_id, '{}') IS NULL THEN
+        PERFORM FROM holdkeeper.budget_links FOR SHARE;
+        IF FOUND AND ((step.new).follows IS NULL OR NOT (step.new).own ? 'also') THEN
+            RETURN;
+        END IF;
+    END IF;
+    PERFORM holdkeeper.lock_links();
+END $$;

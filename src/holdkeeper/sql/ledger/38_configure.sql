@@ -1,0 +1,124 @@
+-- The calls on settings, each as a plan.
+
+-- Runs a plan, and answers with its `changes`. The call's `reference` makes a retry harmless, even after a later change.
+-- It waits `lock_wait_ms` for budgets, and hardly at all for anything else.
+CREATE OR REPLACE FUNCTION holdkeeper.run_plan(call jsonb, lock_wait_ms integer) RETURNS json
+LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
+DECLARE
+    answer text;
+    blocker text;
+BEGIN
+    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
+    VALUES (call ->> 'op', coalesce(call ->> 'tenant', ''), call ->> 'reference', holdkeeper.clock()) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN json_build_object('status', 'replayed', 'changes', '[]'::json, 'kept', '[]'::json);
+    END IF;
+    answer := json_build_object(
+        'status', 'ok', 'changes', holdkeeper.apply_plan(call, lock_wait_ms), 'kept', coalesce(call -> 'kept', '[]'));
+    PERFORM holdkeeper.give_up(CASE
+        WHEN (call -> 'dry_run')::boolean THEN answer::json
+        WHEN holdkeeper.is_late((call ->> 'not_after')::double precision) THEN holdkeeper.refusal('busy', NULL) END);
+    RETURN answer;
+EXCEPTION
+    WHEN SQLSTATE 'HK004' THEN
+        GET STACKED DIAGNOSTICS answer = PG_EXCEPTION_DETAIL;
+        RETURN answer;
+    WHEN lock_not_available THEN  -- on the links, or on a new budget's row; see wait_after()
+        RETURN json_build_object('status', 'busy', 'message', NULL, 'new_budget', call ->> 'tenant', 'links', true);
+END $$;
+
+-- A sync's plan, with the deletion of what an earlier one made and this one lacks. Whatever is blocked is `kept`.
+CREATE OR REPLACE FUNCTION holdkeeper.with_pruning(call jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    WITH gone AS (
+        SELECT 'budget' AS kind, tenant_id AS name, own ->> 'mode' IS NOT DISTINCT FROM 'blocked' AS is_blocked
+        FROM holdkeeper.budget WHERE is_synced AND NOT call -> 'budgets' ? tenant_id
+        UNION ALL
+        SELECT 'default', prefix, settings ->> 'mode' IS NOT DISTINCT FROM 'blocked'
+        FROM holdkeeper.budget_default WHERE is_synced AND NOT call -> 'defaults' ? prefix)
+    SELECT call || jsonb_build_object(
+        'budgets', coalesce(jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'budget' AND NOT is_blocked), '{}')
+                   || (call -> 'budgets'),
+        'defaults', coalesce(jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'default' AND NOT is_blocked), '{}')
+                    || (call -> 'defaults'),
+        'kept', coalesce(jsonb_agg(jsonb_build_object('kind', kind, 'name', name) ORDER BY kind, name)
+                         FILTER (WHERE is_blocked), '[]'))
+    FROM gone
+$$;
+
+-- Creates a budget, or changes the fields that `settings` has, and answers with its balance.
+CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
+    tenant text, settings jsonb, reference text, actor text, lock_wait_ms integer, not_after double precision,
+    client_version integer DEFAULT 1
+) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    ignored boolean := holdkeeper.admit(client_version);
+    answer json := holdkeeper.run_plan(jsonb_build_object(
+        'op', 'set_budget', 'tenant', tenant, 'budgets', jsonb_build_object(tenant, settings), 'reference', reference,
+        'actor', actor, 'not_after', not_after), lock_wait_ms);
+BEGIN
+    RETURN CASE WHEN answer ->> 'status' IN ('ok', 'replayed') THEN holdkeeper.balance_of(tenant) ELSE answer END;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.is_on_settings(op text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT op IN ('set_budget', 'delete_budget', 'set_default', 'delete_default', 'sync') $$;
+
+-- Applies one call on settings, and returns its answer.
+CREATE OR REPLACE FUNCTION holdkeeper.configure(call json, lock_wait_ms integer, client_version integer) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    ignored boolean := holdkeeper.admit(client_version);
+    plan jsonb := call;
+BEGIN
+    CASE plan ->> 'op'
+    WHEN 'set_budget' THEN
+        RETURN holdkeeper.set_budget(plan ->> 'tenant', plan -> 'settings', plan ->> 'reference', plan ->> 'actor',
+                                     lock_wait_ms, (plan ->> 'not_after')::double precision, client_version);
+    WHEN 'delete_budget' THEN
+        plan := plan || jsonb_build_object('budgets', jsonb_build_object(plan ->> 'tenant', NULL));
+    WHEN 'set_default', 'delete_default' THEN
+        plan := plan || jsonb_build_object('defaults', jsonb_build_object(plan ->> 'prefix', plan -> 'settings'));
+    WHEN 'sync' THEN
+        plan := '{"budgets": {}, "defaults": {}}' || plan;
+        IF (plan -> 'prune')::boolean THEN
+            plan := holdkeeper.with_pruning(plan);
+        END IF;
+    END CASE;
+    RETURN holdkeeper.run_plan(plan, lock_wait_ms);
+END $$;
+
+-- Deletes up to 500 followers that have nothing set on them, and have been idle for their default's `delete_after`.
+-- Returns how many. It passes over those that are locked, and does nothing while someone is changing links.
+CREATE OR REPLACE FUNCTION holdkeeper.delete_idle_budgets() RETURNS integer
+LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+DECLARE
+    ignored boolean := holdkeeper.admit(NULL) AND holdkeeper.commit_durably();
+    now timestamptz := holdkeeper.clock();
+    names text[];
+    idle holdkeeper.budget[];
+BEGIN
+    names := ARRAY(
+        SELECT tenant_id FROM holdkeeper.budget_default followed, LATERAL (
+            SELECT tenant_id FROM holdkeeper.budget
+            WHERE follows = followed.prefix AND holdkeeper.is_idle(budget, followed.settings, now) OFFSET 0) followers
+        WHERE followed.settings ? 'delete_after' LIMIT 500);
+    IF names = '{}' THEN
+        RETURN 0;
+    END IF;
+    PERFORM holdkeeper.lock_links();
+    idle := holdkeeper.lock_budgets(names, 0, NULL);
+    now := holdkeeper.clock();
+    idle := ARRAY(SELECT holdkeeper.deleted(budget) FROM unnest(idle) budget WHERE holdkeeper.is_idle(
+        budget, (SELECT settings FROM holdkeeper.budget_default WHERE prefix = budget.follows), now));
+    PERFORM holdkeeper.save_settings(idle, 'daemon', now);
+    RETURN cardinality(idle);
+EXCEPTION WHEN lock_not_available THEN
+    RETURN 0;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.is_idle(budget holdkeeper.budget, default_settings jsonb, now timestamptz)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN budget.own = '{}' AND budget.held = 0
+                 AND budget.used_at <= now - (default_settings ->> 'delete_after')::double precision * interval '1 s'
+                THEN holdkeeper.some_member(budget.tenant_id, '{}') IS NULL AND NOT holdkeeper.has_credit(budget, now) END
+$$;
