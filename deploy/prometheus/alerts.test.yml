@@ -98,6 +98,21 @@ tests:
             exp_annotations: {summary: The external audit writer has taken no record for 5 minutes.}
       - {alertname: HoldkeeperRelayStuck, eval_time: 6m}
 
+  - name: an undelivered event fires, though one daemon has no URL, and a short failure does not
+    interval: 1m
+    input_series:
+      - {series: 'holdkeeper_webhook_undelivered_seconds{job="a", instance="one"}', values: 1+60x5 0}
+      - {series: 'holdkeeper_webhook_undelivered_seconds{job="a", instance="no-url"}', values: 0x6}
+      - {series: 'holdkeeper_webhook_undelivered_seconds{job="b", instance="two"}', values: 1 61 121 0 1 61 0}
+    alert_rule_test:
+      - {alertname: HoldkeeperWebhookFailing, eval_time: 4m}
+      - alertname: HoldkeeperWebhookFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: sev-3, job: a}
+            exp_annotations: {summary: An event has waited over 5 minutes to be delivered by webhook.}
+      - {alertname: HoldkeeperWebhookFailing, eval_time: 6m}
+
   - name: a stuck sealer fires, and one that catches up does not
     interval: 1m
     input_series:

@@ -42,6 +42,12 @@ groups:
         annotations:
           summary: The external audit writer has taken no record for 5 minutes.
 
+      - alert: HoldkeeperWebhookFailing
+        expr: max by (job) (holdkeeper_webhook_undelivered_seconds) > 5 * 60
+        labels: {severity: sev-3}
+        annotations:
+          summary: An event has waited over 5 minutes to be delivered by webhook.
+
       - alert: HoldkeeperSealerStuck
         expr: max by (job) (holdkeeper_unsealed_seconds) > 60
         for: 4m

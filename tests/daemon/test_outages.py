@@ -61,7 +61,7 @@ def test_backoff_doubles_to_30_s_alarms_from_the_tenth_failure_and_starts_over_a
         settings = Settings(5, metrics_address=False, relay_command=False)
         state = State(settings, database, Metrics(lost_log_lines=lambda: 0), stop=Hurried())
         contact = Contact(state)
-        TickLoop(state, contact).run(before_first_tick=lambda: None)
+        TickLoop(state, contact).run(before_first_tick=lambda: None, after_tick=lambda: None)
         state.metrics.close()
 
     assert pauses == [1, 2, 4, 8, 16, 30, 30, 30, 30, 30, 30, 30, 1, 2]

@@ -20,6 +20,11 @@ WAITS = {
         "SELECT holdkeeper.note_policy_run('job:', 0, NULL, true)",
         "SELECT holdkeeper.drop_prefix('job:', true)",
     ],
+    "holdkeeper.event, holdkeeper.webhook": [
+        "SELECT holdkeeper.claim_events(1, true, 10)",
+        "SELECT holdkeeper.finish_attempts('{1}', '{1}', '{NULL}')",
+        "SELECT holdkeeper.retry_events()",
+    ],
     "holdkeeper.daemon, holdkeeper.relay": [
         "SELECT holdkeeper.touch_daemon(gen_random_uuid(), 'host', 1, 30, NULL, 0, NULL)",
         "SELECT holdkeeper.forget_daemon(gen_random_uuid())",

@@ -31,6 +31,8 @@ def _print_status(found: health.Status) -> None:
     say(f"Pending holds: {pending}" + (f"; the oldest lapsed {format_duration(oldest)} ago." if oldest else "."))
     if found.audit.relay_in_use:
         say(f"Relay: at seq {found.audit.relay_position}, {found.audit.relay_lag_records} records behind.")
+    if found.webhook.in_use:
+        say(f"Events to deliver by webhook: {found.webhook.pending}.")
     if found.daemons:
         say()
         print_table(found.daemons, "host", "pid", "started_at", "last_tick_at", "consecutive_failures")

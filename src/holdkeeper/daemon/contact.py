@@ -22,6 +22,7 @@ class Contact:
         self._lock = threading.RLock()  # one touch at a time, so that none overtakes or conflicts with another
         self.grace = Grace()
         self.is_up = threading.Event()
+        self.touched_at: datetime | None = None  # by the database's clock
 
     def touch(self) -> datetime | Literal["-infinity"]:
         """Return the time before which a lease must have lapsed to be evidence that its worker is gone."""
@@ -31,6 +32,7 @@ class Contact:
             except HoldkeeperError:
                 self.mark_broken()
                 raise
+            self.touched_at = at
             self.is_up.set()
             return self.grace.note_write(at)
 

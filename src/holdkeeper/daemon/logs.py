@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import TextIO
 
 import structlog
@@ -16,9 +18,9 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
 )
 
 
-def _tidy(logger: WrappedLogger, level: str, entry: EventDict) -> EventDict:
+def _tidy(without_secrets: Callable[[str], str], logger: WrappedLogger, level: str, entry: EventDict) -> EventDict:
     ordered = {name: entry[name] for name in ("ts", "level", "event")} | dict(entry)
-    return {name: without_passwords(value) if isinstance(value, str) else value for name, value in ordered.items()}
+    return {name: without_secrets(value) if isinstance(value, str) else value for name, value in ordered.items()}
 
 
 def _as_text(logger: WrappedLogger, level: str, entry: EventDict) -> str:
@@ -27,7 +29,9 @@ def _as_text(logger: WrappedLogger, level: str, entry: EventDict) -> str:
     return printable(" ".join([start, *fields]))
 
 
-def send_logs_to(stream: TextIO, handler: logging.Handler | None = None) -> None:
+def send_logs_to(
+    stream: TextIO, handler: logging.Handler | None = None, without_secrets: Callable[[str], str] = without_passwords
+) -> None:
     """`handler` writes to `stream`, in place of the usual one, which waits for its reader."""
     render: Processor = _as_text if stream.isatty() else structlog.processors.JSONRenderer(default=json_default)
     handler = handler or logging.StreamHandler(stream)
@@ -39,7 +43,7 @@ def send_logs_to(stream: TextIO, handler: logging.Handler | None = None) -> None
                 structlog.processors.TimeStamper("iso", key="ts"),
                 structlog.processors.format_exc_info,
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-                _tidy,
+                partial(_tidy, without_secrets),
                 render,
             ],
         )

@@ -24,6 +24,7 @@ class Metrics:
         self.counted_at = -math.inf  # when those two were read
         self.lags = Lags(0, False, 0, 0, 0, None)
         self.policy_failures: dict[str, int] = {}
+        self.undelivered_seconds = 0.0
 
         self._instruments = Instruments()
         counter, gauge = self._instruments.counter, self._instruments.gauge
@@ -39,6 +40,11 @@ class Metrics:
         )
         for outcome, reason in _POLICY_RESULTS:
             self._add_outcomes(0, outcome, reason)
+        self.count_webhook_attempts = counter(
+            "holdkeeper_webhook_attempts_total", "Attempts to deliver an event.", ["outcome"]
+        )
+        for outcome in ("delivered", "failed"):
+            self.count_webhook_attempts(0, outcome)
         self._instruments.observed_counter(
             "holdkeeper_log_lines_lost_total", "Log lines that stdout did not take.", lost_log_lines
         )
@@ -72,6 +78,11 @@ class Metrics:
             "holdkeeper_policy_failures",
             "Failures of this daemon's policies since the last clean pass of each.",
             lambda: sum(self.policy_failures.copy().values()),
+        )
+        gauge(
+            "holdkeeper_webhook_undelivered_seconds",
+            "The age of the oldest event that is still to be delivered.",
+            lambda: self.undelivered_seconds,
         )
 
     def count_tick(self, seconds: float, report: TickReport | None) -> None:

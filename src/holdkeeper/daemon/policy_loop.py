@@ -95,7 +95,7 @@ class PolicyLoop:
             self._note(ends_clean_pass=False)
 
     def _count_failure(self, error: str) -> None:
-        self._error = printable(error[:500])
+        self._error = printable(self._state.settings.without_secrets(error)[:500])
         self._unnoted_failures += 1
         failures = self._state.metrics.policy_failures
         failures[self._prefix] = failures.get(self._prefix, 0) + 1

@@ -13,8 +13,9 @@ from contextlib import suppress
 from typing import TextIO
 
 from holdkeeper.audit import relay
-from holdkeeper.daemon import endpoints
+from holdkeeper.daemon import endpoints, webhook_loop
 from holdkeeper.daemon.contact import Contact
+from holdkeeper.daemon.idle_budgets import IdleBudgets
 from holdkeeper.daemon.log_queue import LogQueue
 from holdkeeper.daemon.logs import log, send_logs_to
 from holdkeeper.daemon.metrics import Metrics
@@ -31,6 +32,7 @@ from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError
 _FINISH_SECONDS = 1
 _CANCEL_SECONDS = 0.6  # for each of two tries
 _SIGN_OFF_SECONDS = 1
+_WEBHOOK_SECONDS = webhook_loop.FINISH_SECONDS + 0.8  # beside the steps above
 _LOG_SECONDS = 0.7
 _LAST_RESORT_SECONDS = 4
 
@@ -38,13 +40,16 @@ _LAST_RESORT_SECONDS = 4
 class Daemon:
     def __init__(self, url: str | None, settings: Settings, logs: TextIO) -> None:
         self._log_queue = LogQueue(logs)
-        send_logs_to(logs, self._log_queue)
+        send_logs_to(logs, self._log_queue, settings.without_secrets)
         metrics = Metrics(lost_log_lines=lambda: self._log_queue.lost_lines)
         # Without retries, since every break in contact must be seen.
         self._state = State(settings, Database(url, retry=False, size=2), metrics)
         self._contact = Contact(self._state)
         self._tick_loop = TickLoop(self._state, self._contact)
         self._policies = [PolicyLoop(self._state, url, *policy) for policy in settings.policies.items()]
+        self._idle_budgets = IdleBudgets(self._state, url)
+        self._webhook_loop = settings.webhook and webhook_loop.WebhookLoop(self._state, url, settings.webhook)
+        self._delivering: Future[None] | None = None
         self._relay: relay.Relay | None = None
         self._loops: list[Future[None]] = []
 
@@ -79,10 +84,15 @@ class Daemon:
             tick_seconds=settings.tick_seconds,
             catch_up=settings.catch_up,
             metrics_address=metrics_address,
+            webhook=settings.webhook and ("signed" if settings.webhook.key else "unsigned"),
         )
         for policy in self._policies:
             policy.check()
-        self._tick_loop.run(before_first_tick=self._start_other_loops)
+        self._tick_loop.run(before_first_tick=self._start_other_loops, after_tick=self._after_tick)
+
+    def _after_tick(self) -> None:
+        if at := self._contact.touched_at:
+            self._idle_budgets.after_tick(at)
 
     def _start_other_loops(self) -> None:
         state = self._state
@@ -105,6 +115,12 @@ class Daemon:
             self._start("relay", lambda: self._keep_relaying(relayer))
         for policy in self._policies:
             self._start("policy", policy.run)
+        if kind == "ledger":
+            start_thread("idle-budgets", self._idle_budgets.run)
+            if self._webhook_loop:
+                self._delivering = in_background("webhook", self._webhook_loop.run)
+        elif self._webhook_loop:
+            log.warning("webhook_unused", reason="A gateway's database has no events.")
 
     def _keep_relaying(self, relayer: relay.Relay) -> None:
         stop, failures = self._state.stop, 0
@@ -130,6 +146,7 @@ class Daemon:
     def _shut_down(self) -> None:
         state = self._state
         state.stop.set()
+        stopped_at = time.monotonic()
         for policy in self._policies:
             policy.close()
         wait(self._loops, _FINISH_SECONDS)
@@ -141,6 +158,8 @@ class Daemon:
                 start_thread("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))
                 wait(self._loops, _CANCEL_SECONDS)
         wait([in_background("sign-off", self._sign_off), in_background("push", state.metrics.close)], _SIGN_OFF_SECONDS)
+        if self._delivering:
+            wait([self._delivering], stopped_at + _WEBHOOK_SECONDS - time.monotonic())
 
     def _sign_off(self) -> None:
         with self._state.database as database:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from holdkeeper.errors import InvalidInput
-from holdkeeper.values import parse_duration
+from holdkeeper.events.webhook import Webhook, take_from_environment
+from holdkeeper.values import parse_duration, without_passwords
 
 DEFAULT_METRICS_ADDRESS = ("127.0.0.1", 9464)
 
@@ -47,3 +48,8 @@ class Settings:
     # For these two, True is the default and False is off.
     metrics_address: tuple[str, int] | bool = field(default_factory=_metrics_address)
     relay_command: Sequence[str] | bool = field(default_factory=_relay_command)
+    webhook: Webhook | None = field(default_factory=take_from_environment)
+
+    def without_secrets(self, text: str) -> str:
+        """For text that others wrote, such as a policy's traceback."""
+        return without_passwords(self.webhook.hide_in(text) if self.webhook else text)

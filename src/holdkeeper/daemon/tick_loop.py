@@ -20,7 +20,7 @@ class TickLoop:
         self._state = state
         self._contact = contact
 
-    def run(self, before_first_tick: Callable[[], None]) -> None:
+    def run(self, before_first_tick: Callable[[], None], after_tick: Callable[[], None]) -> None:
         state = self._state
         is_prepared = False
         while not state.stop.is_set():
@@ -38,6 +38,7 @@ class TickLoop:
                     state.stop.wait(self._after_failure(error, time.monotonic() - started))
             else:
                 pause = self._after_success(tick, time.monotonic() - started)
+                after_tick()
                 self._sleep(pause, until_grace_ends=renewable_before == "-infinity" and self._has_spared_leases())
 
     def problem(self) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from holdkeeper.audit.chain import Lags, lags
 from holdkeeper.db.connection import Database
+from holdkeeper.events.store import Delivery, delivery
 from holdkeeper.policy.cover import covers
 from holdkeeper.sweep import HoldsHidden, backlog
 from holdkeeper.values import format_duration, without_passwords
@@ -16,6 +17,7 @@ _LONGEST_STALL_SECONDS = 60
 _LONGEST_FAILING_RELAY_SECONDS = 5
 _OLD_HOLD_SECONDS = 60 * 60
 _REPEATED = 2
+_REPEATED_DELIVERY = 3  # the second attempt comes only 2 s after the first
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class Status:
     daemons: list[dict[str, Any]]
     policies: list[dict[str, Any]]
     audit: Lags
+    webhook: Delivery = field(default_factory=Delivery)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -40,6 +43,8 @@ def status(database: Database) -> Status:
     )
     found = Status(True, None, None, daemons, [], lags(database))
     can_read_ledger = database.kind() == "ledger"
+    if can_read_ledger:
+        found.webhook = delivery(database)
     try:
         found.pending, found.oldest_pending_seconds = backlog(database)
     except HoldsHidden as error:
@@ -51,6 +56,7 @@ def status(database: Database) -> Status:
     _judge_expiry(found, database)
     _judge_policies(found)
     _judge_audit(found)
+    _judge_webhook(found)
     if can_read_ledger:
         _judge_old_holds(found, database)
     found.healthy = not found.problems
@@ -133,6 +139,31 @@ def _judge_audit(found: Status) -> None:
             f"The relay is stuck after seq {audit.relay_position}, {audit.relay_lag_records} records behind "
             f"({audit.relay_error or 'no daemon is relaying'}); mend the writer, "
             "or start a daemon with HOLDKEEPER_AUDIT_RELAY=off."
+        )
+
+
+def _judge_webhook(found: Status) -> None:
+    webhook = found.webhook
+    waiting = f"{webhook.pending} in all, the oldest for {format_duration(webhook.oldest_pending_seconds)}"
+    is_late = webhook.oldest_pending_seconds > _LONGEST_STALL_SECONDS
+    if (unattended := webhook.unattended_seconds or 0) > _GONE_SECONDS:
+        if webhook.pending:  # only a warning, since the URL may have been taken away on purpose
+            found.warnings.append(
+                f"Events are waiting for the webhook ({waiting}), and no daemon has looked at them for "
+                f"{format_duration(unattended)}; give one HOLDKEEPER_WEBHOOK_URL, or see its log if it has that. "
+                "If you want no webhook, this warning ends within 3 days."
+            )
+    elif webhook.failing:
+        (found.problems if is_late or webhook.most_attempts >= _REPEATED_DELIVERY else found.warnings).append(
+            f"The webhook is failing, so events are waiting ({waiting}). {webhook.last_error} "
+            "See `holdkeeper events`, and try `holdkeeper events test`."
+        )
+    elif is_late:
+        found.warnings.append(f"The webhook is behind, so events are waiting ({waiting}).")
+    if webhook.given_up:
+        found.warnings.append(
+            f"Events were given up after 3 days without delivery ({webhook.given_up} in the last day); "
+            "see `holdkeeper events --delivery failed`."
         )
 
 

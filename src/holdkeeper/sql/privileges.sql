@@ -10,7 +10,8 @@ DECLARE
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
         wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
-        delete_idle_budgets, touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
+        delete_idle_budgets, claim_events, finish_attempts, retry_events,
+        touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
     triggers CONSTANT text[] := '{complete_inserted_hold, count_inserted_holds}';
     -- These run with the caller's rights, and with the same settings as their copies above.
     sweep_steps CONSTANT text[] := '{choose_lapsed, expire_hold, outdated_failures, count_lapsed}';

@@ -159,8 +159,7 @@ CREATE INDEX event_by_budget ON holdkeeper.event (tenant_id, seq);
 -- It has its one row once a daemon has had a webhook's URL. The URL is a secret, and is not stored.
 CREATE TABLE holdkeeper.webhook (
     is_only_row boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
-    sends_from  timestamptz NOT NULL,  -- older events are not sent
-    seen_at     timestamptz NOT NULL   -- when a daemon with a URL last looked for events
+    seen_at     timestamptz NOT NULL  -- when a daemon with a URL last looked for events
 );
 
 -- These types now belong with the functions that use them.
