@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 
 from holdkeeper.values import format_time, printable
 
-_PERIOD_ADJECTIVES = {"day": "daily", "week": "weekly", "month": "monthly"}
+_CAP_NAMES = {"day": "daily cap", "week": "weekly cap", "month": "monthly cap"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +49,8 @@ def _what_happened(type: str, data: dict[str, Any]) -> str:
 
 
 def _limit(data: dict[str, Any]) -> str:
-    if period := data.get("period"):
-        return f"its {_PERIOD_ADJECTIVES.get(period, period)} cap of {data['cap']}"
-    return f"its credit of {data['cap']}"
+    """A lifetime cap and prepaid credit have the same period, so they share a word."""
+    return f"its {_CAP_NAMES.get(data['period'], 'limit')} of {data['cap']}"
 
 
 def sample() -> Event:
