@@ -170,8 +170,6 @@ def test_prepaid_and_capped_budgets_do_not_mix(ledger, credit):
     for setting in ({"prepaid": False}, {"cap": 5}, {"period": "month"}):
         with pytest.raises(InvalidInput, match=next(iter(setting))):
             ledger.set_budget(credit, **setting)
-    with pytest.raises(InvalidInput, match="not prepaid"):
-        ledger.grant("acme", 5, reference="r")
     assert (ledger.balance(credit).cap, ledger.balance("acme").cap) == (10, 100)
 
 

@@ -31,7 +31,7 @@ def books(ledger, url):
         ("UPDATE holdkeeper.budget SET spent = 0", "'acme' has spent 0 this period, but its charges add up to 6."),
         ("UPDATE holdkeeper.budget SET cap = 60", "'wallet' has cap 60, but its audit records add up to 50."),
         ("UPDATE holdkeeper.budget SET cap = NULL", "'acme' has cap Infinity, but its audit records add up to 100."),
-        ("DELETE FROM holdkeeper.budget", "'acme' has cap 0"),
+        ("DELETE FROM holdkeeper.budget", "'acme' has other settings"),
         ("UPDATE cost_ledger SET spent_usd = 6.000000000001", "has spent 6.000000000001, but its holds add up to 6."),
         ("DELETE FROM cost_ledger", "has spent 0, but its audit records add up to 6."),
         ("UPDATE cost_ledger SET period = period - 40", "but its audit records add up to 6."),

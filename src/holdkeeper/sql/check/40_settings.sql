@@ -22,12 +22,12 @@ WITH latest AS (
     WHERE (budget).current_from < (budget).current_until GROUP BY 1, 2, 3, 4, 5
 )
 SELECT name, 'has other settings than its audit records give it'
-FROM compared, LATERAL (SELECT (budget).*) stored
-WHERE recorded IS DISTINCT FROM CASE WHEN defined THEN holdkeeper.settings_record(settings, follows, own)::jsonb END
-   OR (defined, prepaid, timezone, also, mode) IS DISTINCT FROM (
-       SELECT defined, prepaid, timezone, also, mode FROM holdkeeper.with_settings(budget, stored.settings))
-      AND budget IS DISTINCT FROM NULL
-   OR defined AND holdkeeper.has_current_settings(budget) AND settings <> (holdkeeper.resolved(budget)).settings
+FROM compared, LATERAL (SELECT (budget).*) has, holdkeeper.with_settings(budget, has.settings) due
+WHERE recorded IS DISTINCT FROM
+      CASE WHEN has.defined THEN holdkeeper.settings_record(has.settings, has.follows, has.own)::jsonb END
+   OR (has.defined, has.prepaid, has.timezone, has.also, has.mode)
+   <> (due.defined, due.prepaid, due.timezone, due.also, due.mode)
+   OR has.defined AND holdkeeper.has_current_settings(budget) AND has.settings <> (holdkeeper.resolved(budget)).settings
 UNION ALL
 SELECT name, format('has cap %s, but its audit records add up to %s', trim_scale(own), trim_scale(derived))
 FROM caps, LATERAL (SELECT CASE WHEN set_to = 0 AND NOT prepaid THEN 0 ELSE set_to + granted END) v(derived)

@@ -45,12 +45,14 @@ $$;
 
 -- All of a budget's caps. The others store their `spent` as the difference from the row's.
 CREATE OR REPLACE FUNCTION holdkeeper.caps_of(budget holdkeeper.budget) RETURNS SETOF holdkeeper.period_cap
-LANGUAGE sql STABLE AS $$
-    SELECT budget.period, budget.cap, budget.spent, budget.first_day, budget.end_day
-    UNION ALL
-    SELECT period, cap, budget.spent + spent, first_day, end_day
-    FROM jsonb_populate_recordset(NULL::holdkeeper.period_cap, budget.other_caps)
-$$;
+LANGUAGE plpgsql STABLE ROWS 1 AS $$
+BEGIN
+    RETURN NEXT ROW(budget.period, budget.cap, budget.spent, budget.first_day, budget.end_day);
+    IF budget.other_caps IS NOT NULL THEN
+        RETURN QUERY SELECT period, cap, budget.spent + spent, first_day, end_day
+                     FROM jsonb_populate_recordset(NULL::holdkeeper.period_cap, budget.other_caps);
+    END IF;
+END $$;
 
 -- The budget as one of its caps sees it.
 CREATE OR REPLACE FUNCTION holdkeeper.under_cap(INOUT budget holdkeeper.budget, cap holdkeeper.period_cap)
