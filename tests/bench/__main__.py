@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import scale, speed, upgrade
+from bench import limits, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -79,7 +79,17 @@ def report_upgrade(options):
     line(f"{options.size * 20:,}", f"{seconds:.1f} s", f"{longest:.1f} s", f"{pairs:,}")
 
 
-PARTS = {"speed": report_speed, "scale": report_scale, "upgrade": report_upgrade}
+def report_limits(options):
+    with limits.company(options.size * 2) as url:
+        heading(f"With {options.size * 2:,} followers", "Takes", "Slowest reserve beside it")
+        for change, seconds, slowest in limits.delays(url):
+            line(change, f"{seconds:.2f} s", judged(f"{slowest:.2f} s", slowest <= 0.5))
+        heading("Refusals a second", "Their events", "A neighbour's median reserve, over that alone")
+        ratio, rate, events = limits.beside_refusals(url, options.seconds * options.rounds)
+        line(f"{rate:,}", events, f"{ratio:.2f}x")
+
+
+PARTS = {"speed": report_speed, "scale": report_scale, "limits": report_limits, "upgrade": report_upgrade}
 
 parser = argparse.ArgumentParser("make bench ARGS=")
 parser.add_argument("part", nargs="?", choices=PARTS, default="speed")

@@ -68,6 +68,28 @@ def test_tampering_is_caught(books, url, tampering, found):
     assert found in " ".join(problems(url))
 
 
+@pytest.mark.parametrize(
+    ("tampering", "found"),
+    [
+        ("UPDATE holdkeeper.budget SET mode = 'observe'", "'user:1' has other settings"),
+        ("UPDATE holdkeeper.budget SET other_caps = jsonb_set(other_caps, '{0,cap}', '99')", "has cap 99"),
+        ("UPDATE holdkeeper.budget SET other_caps = jsonb_set(other_caps, '{0,spent}', '-1')", "has spent 1 this"),
+        ("UPDATE holdkeeper.budget SET other_caps = NULL", "'user:1' has other caps"),
+        ("""UPDATE holdkeeper.budget SET own = '{"caps": {"day": "99"}}'""", "'user:1' has other settings"),
+        ("""UPDATE holdkeeper.budget_default SET settings = '{"caps": {"day": "99"}}'""", "has another default"),
+        ("DELETE FROM holdkeeper.budget_default", "has another default"),
+        ("UPDATE holdkeeper.granted SET amount = 30", "an unrecorded grant of 30"),
+    ],
+)
+def test_tampering_with_limits_is_caught(ledger, url, tampering, found):
+    ledger.set_default("user:", caps={"day": 5, "month": 50})
+    spend(ledger, 2, "user:1")
+    ledger.grant("user:1", 3)
+    assert problems(url) == []
+    sql(url, tampering)
+    assert found in " ".join(problems(url))
+
+
 def test_a_record_that_was_dropped_before_its_seal_is_missed(ledger, url):
     ledger.reserve("acme", 10, ttl=None)
     sql(url, "DELETE FROM holdkeeper.audit_pending WHERE kind = 'hold_reserved'")

@@ -29,6 +29,11 @@ WHERE recorded IS DISTINCT FROM
    <> (due.defined, due.prepaid, due.timezone, due.also, due.mode)
    OR has.defined AND holdkeeper.has_current_settings(budget) AND has.settings <> (holdkeeper.resolved(budget)).settings
 UNION ALL
+SELECT name, 'has other caps than its settings give it' FROM compared
+WHERE (budget).defined AND (budget).current_from < (budget).current_until
+  AND ARRAY(SELECT period FROM holdkeeper.caps_of(budget) ORDER BY 1)
+   <> ARRAY(SELECT jsonb_object_keys((budget).settings -> 'caps') ORDER BY 1)
+UNION ALL
 SELECT name, format('has cap %s, but its audit records add up to %s', trim_scale(own), trim_scale(derived))
 FROM caps, LATERAL (SELECT CASE WHEN set_to = 0 AND NOT prepaid THEN 0 ELSE set_to + granted END) v(derived)
 WHERE own <> derived

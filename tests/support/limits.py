@@ -1,0 +1,38 @@
+"""Reading what limits leave behind, and syncing many at once."""
+
+import json
+from uuid import uuid4
+
+from holdkeeper.db.connection import Database
+from support.databases import sql
+
+
+def events(url, *fields):
+    """Each event's type and tenant, and the named fields of its data."""
+    rows = sql(url, "SELECT type, tenant_id, data FROM holdkeeper.event ORDER BY seq")
+    return [(kind, tenant, *(data.get(field) for field in fields)) for kind, tenant, data in rows]
+
+
+def refusals(url):
+    """(refused, observed) for each tenant and day."""
+    return {(tenant, str(day)): counts for tenant, day, *counts in sql(url, "SELECT * FROM holdkeeper.refusals")}
+
+
+def sync(url, **plan):
+    call = {"op": "sync", "reference": uuid4().hex, **plan}
+    with Database(url, timeout=120) as database:
+        while (answer := database.submit("settings", json.dumps([call]), None)[0])["status"] == "busy":
+            pass
+    return answer
+
+
+def add_followers(url, first, last):
+    """Copies of user:0's row, since using each would take a minute."""
+    sql(
+        url,
+        """INSERT INTO holdkeeper.budget
+           SELECT (jsonb_populate_record(budget, jsonb_build_object('tenant_id', 'user:' || n))).*
+           FROM holdkeeper.budget, generate_series(%s::integer, %s) n WHERE tenant_id = 'user:0'""",
+        first,
+        last,
+    )
