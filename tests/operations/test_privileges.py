@@ -19,6 +19,7 @@ FOR_BOTH = {
     "needs_callers_rights",
     "count_lapsed_as_owner",
     "balance",
+    "balance_of",
     "apply_verdicts",
     "try_verdicts",
     "flush",

@@ -59,7 +59,7 @@ def list_events(
 
 @app.command()
 def test(as_json: Json = False) -> None:
-    """Post a sample to HOLDKEEPER_WEBHOOK_URL, and say what the receiver answered. Exits 1 unless it took it."""
+    """Post a sample now. It says what HOLDKEEPER_WEBHOOK_URL answered, and exits 1 unless that was 2xx."""
     from holdkeeper.events.post import REQUEST_SECONDS, post  # slow to import
 
     target = webhook.take_from_environment()

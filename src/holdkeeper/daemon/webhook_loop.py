@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,10 +66,12 @@ class WebhookLoop:
         with suppress(HoldkeeperError), self._database:  # the claims then run out by themselves
             self._record_ended(with_open=True)
 
-    def _room(self) -> int:
+    def _recent(self) -> list[Future[str | None]]:
         slow_before = time.monotonic() - _SLOW_SECONDS
-        recent = sum(attempt.started > slow_before for attempt in self._attempts.values())
-        return min(_AT_ONCE - recent, _MOST_OPEN - len(self._attempts))
+        return [sending for sending, attempt in self._attempts.items() if attempt.started > slow_before]
+
+    def _room(self) -> int:
+        return min(_AT_ONCE - len(self._recent()), _MOST_OPEN - len(self._attempts))
 
     def _start_due(self) -> None:
         now, room = time.monotonic(), self._room()
@@ -98,8 +100,8 @@ class WebhookLoop:
     def _wait_for_work(self) -> None:
         if self._may_have_more and self._room():
             return
-        if self._attempts:
-            wait(self._attempts, _SLOW_SECONDS / 4, FIRST_COMPLETED)
+        if self._attempts:  # for all of a group, so that one commit records them
+            wait(self._recent() or self._attempts, _SLOW_SECONDS / 4)
         else:
             self._state.stop.wait(self._claim_at - time.monotonic())
 
