@@ -1,8 +1,9 @@
 -- The delivery of events by webhook. The ledger only inserts events, so nothing here can make one of its calls wait.
 
 -- Has a row while the webhook is in use: until no daemon has had its URL for as long as an event is tried.
+-- The limit tells the planner that there is at most one.
 CREATE OR REPLACE VIEW holdkeeper.webhook_in_use AS
-SELECT seen_at FROM holdkeeper.webhook WHERE seen_at > (SELECT holdkeeper.clock()) - interval '72 hours';
+SELECT seen_at FROM holdkeeper.webhook WHERE seen_at > (SELECT holdkeeper.clock()) - interval '72 hours' LIMIT 1;
 
 CREATE OR REPLACE VIEW holdkeeper.events AS
 SELECT seq, id, at, type, tenant_id AS tenant, data, shown.delivery, attempts, last_attempt_at,
