@@ -85,19 +85,21 @@ BEGIN
     RETURN decision;
 END $$;
 
--- NULL if each of the budgets has room, or only observes.
+-- NULL if each of the budgets has room, or only observes. One that was deleted under an open hold has none to give.
 CREATE OR REPLACE FUNCTION holdkeeper.refusal_for_room(
     budgets holdkeeper.budget[], amount numeric, hold holdkeeper.hold, at timestamptz
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     budget holdkeeper.budget;
+    is_short boolean := false;
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
-        IF holdkeeper.lacks_room(budget, amount) THEN
-            RETURN holdkeeper.refuse_or_observe(budgets, amount, hold, at);
+        IF NOT budget.defined THEN
+            RETURN holdkeeper.unknown_tenant(budget.tenant_id);
         END IF;
+        is_short := is_short OR holdkeeper.lacks_room(budget, amount);
     END LOOP;
-    RETURN NULL;
+    RETURN CASE WHEN is_short THEN holdkeeper.refuse_or_observe(budgets, amount, hold, at) END;
 END $$;
 
 -- Of the budgets that would refuse `amount`, a blocked one, or else the first with the least available. Or NULL.
