@@ -102,15 +102,19 @@ DECLARE
     budgets holdkeeper.budget[] := '{}';
     budget holdkeeper.budget;
     name text;
+    refusal json;
 BEGIN
     WHILE cardinality(budgets) < cardinality(names) LOOP
         name := names[cardinality(budgets) + 1];
         budget := locked[array_position(locked_names, name)];
-        IF budget.tenant_id IS NULL OR (NOT budget.defined AND holdkeeper.names_tenant(call)) THEN
-            RETURN ROW(names, budgets, CASE WHEN budget.tenant_id IS NULL THEN holdkeeper.without_budget(name)
-                                            ELSE holdkeeper.unknown_tenant(name) END);
-        END IF;
         budgets := array_append(budgets, budget);
+        IF budget.tenant_id IS NULL OR (NOT budget.defined AND call.op IN ('reserve', 'adjust', 'grant')) THEN
+            refusal := CASE WHEN budget.tenant_id IS NULL THEN holdkeeper.without_budget(name)
+                            ELSE holdkeeper.unknown_tenant(name) END;
+            -- A call that has applied is answered as a repeat, even if one of its budgets has been deleted since.
+            RETURN ROW(names, budgets, CASE WHEN refusal ->> 'status' = 'busy' OR NOT holdkeeper.is_repeat(call, hold)
+                                            THEN refusal END);
+        END IF;
         CONTINUE WHEN NOT follows_links;
         FOREACH name IN ARRAY call.also || budget.also LOOP
             IF name <> ALL (names) THEN
@@ -123,3 +127,9 @@ BEGIN
     END IF;
     RETURN ROW(names, budgets, NULL::json);
 END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.is_repeat(call holdkeeper.call, hold holdkeeper.hold) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT (call.op = 'reserve' AND hold.id IS NOT NULL) OR EXISTS (
+        SELECT FROM holdkeeper.receipt WHERE (reference, tenant_id, op) = (call.reference, call.tenant, call.op))
+$$;
