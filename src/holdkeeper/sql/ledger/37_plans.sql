@@ -10,6 +10,10 @@ BEGIN
     END IF;
 END $$;
 
+-- What a sync has chosen to prune may have been blocked since. The sync is then sent again, and keeps it.
+CREATE OR REPLACE FUNCTION holdkeeper.spare_if_blocked(settings jsonb) RETURNS void
+LANGUAGE sql AS $$ SELECT holdkeeper.give_up(holdkeeper.refusal('busy', NULL)) WHERE settings ->> 'mode' = 'blocked' $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.difference(kind text, name text, before jsonb, after jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('kind', kind, 'name', name, 'before', before, 'after', after) $$;
 
@@ -31,6 +35,7 @@ BEGIN
     IF new IS NOT DISTINCT FROM old THEN
         RETURN NULL;
     ELSIF new IS NULL THEN
+        PERFORM holdkeeper.spare_if_blocked(old) WHERE is_sync;
         DELETE FROM holdkeeper.budget_default WHERE prefix = name;
     ELSE
         INSERT INTO holdkeeper.budget_default (prefix, settings, version, is_synced)
@@ -73,6 +78,7 @@ BEGIN
         old := holdkeeper.resolved(old);
     END IF;
     IF given = 'null' THEN
+        PERFORM holdkeeper.spare_if_blocked(old.own) WHERE is_sync;
         RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
     END IF;
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
