@@ -2,23 +2,15 @@
 
 import csv
 import io
-import os
-import pty
-import re
-import subprocess
-import termios
-from contextlib import suppress
 
 import pytest
-from support import environment, holdkeeper, holdkeeper_json, sql
+from support import holdkeeper, holdkeeper_json, sql
 from support.books import expire, spend, utc
-from support.commands import BIN
+from support.output import ESCAPED, HOSTILE, lines, on_terminal
 
 from holdkeeper import Ledger
 from holdkeeper.testing import lapse, set_clock
 
-HOSTILE = "[red]x\x1b]0;title\x07\x1b[2J\r\n\u202e\x9b:smile:"
-ESCAPED = r"[red]x\x1b]0;title\x07\x1b[2J\r\n\u202e\x9b:smile:"
 MAY = ("--from", "2026-05-01", "--to", "2026-05-31")
 
 
@@ -30,37 +22,18 @@ def ledger(url):
         yield opened
 
 
-def lines(url, *args, **options):
-    """The output, with the padding of tables taken out."""
-    return [" ".join(line.split()) for line in holdkeeper(url, *args, **options).stdout.splitlines()]
-
-
-def on_terminal(url, *args, columns=80):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, columns))
-    env = environment(url, {"TERM": "xterm", "COLUMNS": None})
-    with subprocess.Popen([BIN / "holdkeeper", *map(str, args)], env=env, stdout=terminal, stderr=terminal):
-        os.close(terminal)
-        output = b""
-        with suppress(OSError):  # how Linux says that the other end has closed
-            while chunk := os.read(screen, 4096):
-                output += chunk
-    os.close(screen)
-    return re.sub(r"\r+\n", "\n", output.decode())  # CSV and the terminal each add a carriage return
-
-
 def test_budget_set_mirrors_the_python_call(ledger, url):
     options = ["--cap", "1e1", "--period", "day", "--timezone", "Asia/Tokyo", "--also", "acme"]
-    assert holdkeeper_json(url, "budget", "set", "key", *options) == {
-        "tenant": "key",
+    figures = {
         "cap": "10",
         "spent": "0",
         "held": "0",
         "available": "10",
         "period_start": "2026-05-14T15:00:00Z",
         "resets_at": "2026-05-15T15:00:00Z",
-        "replayed": False,
     }
+    others = {"tenant": "key", "period": "day", "mode": "enforce", "by_period": {"day": figures}, "replayed": False}
+    assert holdkeeper_json(url, "budget", "set", "key", *options) == figures | others
     holdkeeper(url, "budget", "set", "key", "--cap", "unlimited")
     heading, _, *rows = lines(url, "budget", "list")
     assert heading == "tenant cap spent held available resets at period also"
@@ -104,12 +77,12 @@ def test_show_and_list_explain_a_refusal(ledger, url):
     text = "\n".join(lines(url, "budget", "show", "key"))
     assert all(part in text for part in ["acme 100 55 42 3", "up to 3 fits, which is what acme has", *closers.values()])
     ledger.reserve("key", 3, ttl=None)
-    assert "Reserves are refused, since acme has nothing available." in lines(url, "budget", "show", "key")
+    assert lines(url, "budget", "show", "key")[0] == "Reserves are refused, since acme has nothing available."
 
 
 def test_show_speaks_of_no_limit_being_reached_on_a_nearly_empty_budget(ledger, url):
     spend(ledger, 1)
-    assert lines(url, "budget", "show", "acme")[-1] == "A reserve of up to 99 fits, which is what acme has available."
+    assert lines(url, "budget", "show", "acme")[0] == "A reserve of up to 99 fits, which is what acme has available."
 
 
 def test_budget_set_says_whether_it_created_or_changed(ledger, url):

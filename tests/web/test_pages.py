@@ -93,6 +93,41 @@ def test_a_budgets_page_charts_its_own_days_and_says_what_will_close_each_hold(p
     assert page.locator("details dd").all_inner_texts() == ["-10.00", "30.00", "1.00"]
 
 
+def test_a_follower_shows_each_cap_its_label_and_first_who_refuses_it(page, ledger, ui):
+    ledger.set_budget("company", cap=None)
+    ledger.set_default("user:", caps={"day": 5, "month": 50}, also=["company"], mode="observe")
+    ledger.set_budget("user:17", label="<i>On-call</i>\u202e")
+    ledger.adjust("user:17", 6)
+    submit(page, "Part of a budget's name or label", "on-CALL")
+    assert rows(page, "Budgets") == [r"user:17 <i>On-call</i>\u202e daily observing Over 6.00 0.00 -1.00 5.00"]
+
+    follow(page, "user:17")
+    assert "Available\n-1.00" in page.get_by_role("region", name="Balance daily").inner_text()
+    monthly = page.get_by_role("region", name="Balance monthly").inner_text()
+    assert all(part in monthly for part in ("Available\n44.00", "only observes", "follows the default “user:”"))
+    assert not page.get_by_role("status").count()
+
+    ledger.set_budget("company", mode="blocked")
+    page.reload()
+    assert page.get_by_role("status").inner_text() == "Reserves are refused, since company is blocked."
+    assert rows(page, "Also counts against") == ["company monthly Blocked 6.00 0.00 0.00 unlimited"]
+    assert "Its first use will make this budget" in ui.get("budget?tenant=user:18")
+    assert [budget.tenant for budget in ledger.budgets("user:")] == ["user:17"]
+
+
+def test_a_deleted_budgets_hold_leads_to_its_history(page, ledger):
+    ledger.set_budget("acme", cap=10)
+    ledger.progress(ledger.reserve("acme", 3, ttl=None, reference="job").id, 1)
+    ledger.delete_budget("acme")
+    page.reload()
+    assert "There are no budgets" in page.locator("main").inner_text()
+    search(page, "job")
+    follow(page, "acme")
+    assert "was deleted" in page.get_by_role("region", name="No such budget").inner_text()
+    assert rows(page, "Open holds")[0].startswith("job 2.00 1.00")
+    assert page.get_by_role("img", name="Spend by day").locator("rect").count() == 1
+
+
 def test_a_timeline_reads_the_same_before_and_after_it_is_sealed(page, ledger):
     ledger.set_budget("acme", cap=10)
     hold = ledger.reserve("acme", 3, ttl=600, reference="request-7")

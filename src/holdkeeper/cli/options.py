@@ -11,6 +11,8 @@ from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
 
+_USUAL_SECONDS = 10
+
 
 def _url_option(context: typer.Context, value: str | None) -> str | None:
     """The option may also come before the command's name."""
@@ -53,10 +55,10 @@ def day(text: str, name: str) -> date:
         raise InvalidInput(f"{name} is {text!r}, which is not a day; write it as 2026-05-15.") from None
 
 
-def open_database(url: str | None) -> Database:
+def open_database(url: str | None, *, timeout: float = _USUAL_SECONDS) -> Database:
     """Someone is waiting at a terminal, so a database that cannot be reached is reported at once."""
-    database = Database(url)
-    with database.connection(database.timeout, "nothing"):
+    database = Database(url, timeout=timeout)
+    with database.connection(_USUAL_SECONDS, "nothing"):
         return database
 
 

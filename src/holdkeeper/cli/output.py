@@ -4,10 +4,11 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from rich.cells import cell_len
@@ -23,6 +24,15 @@ _NARROWEST_WRAP = 16
 
 def print_json(value: object) -> None:
     print(json.dumps(value, default=json_default, indent=2))
+
+
+def print_json_pages(pages: Iterable[Iterable[object]]) -> None:
+    """One array with an item on each line, printed a page at a time. After a failure it is left unclosed."""
+    opening = "[\n"
+    for item in chain.from_iterable(pages):
+        print(opening, json.dumps(item, default=json_default), sep="  ", end="")
+        opening = ",\n"
+    print("[]" if opening == "[\n" else "\n]")
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -45,29 +55,36 @@ def cell(value: object) -> str:
 
 
 def print_table(rows: Iterable[Mapping[str, Any]], *columns: str) -> None:
-    """The headings are the keys' names. A terminal that is too narrow gets each row as a list of fields instead.
+    print_pages([list(rows)], *columns)
+
+
+def print_pages(pages: Iterable[Sequence[Mapping[str, Any]]], *columns: str) -> None:
+    """One table, printed a page at a time. The headings are the keys' names, and a later page may widen a column.
 
     Only the last column wraps, between words: an id or an amount that is broken over two lines cannot be copied.
+    A terminal that is too narrow gets each row as a list of fields instead.
     """
-    rows = list(rows)
-    lines = [[key.replace("_", " ") for key in columns]]
-    lines += [[printable(cell(row.get(key))) for key in columns] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    indent = sum(width + len(_GAP) for width in widths[:-1])
-    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else widths[-1]
-    if rows and room < min(widths[-1], _NARROWEST_WRAP):
-        for index, row in enumerate(rows):
-            if index:
-                print()
-            print_fields(row, *columns)
-        return
-    widths[-1] = min(widths[-1], max(room, _NARROWEST_WRAP))
-    lines.insert(1, ["-" * width for width in widths])
-    are_numbers = [any(isinstance(row.get(key), Decimal | int) for row in rows) for key in columns]
-    for line in lines:
-        *first, last = map(_padded, line, widths, are_numbers)
-        parts = textwrap.wrap(last, widths[-1], break_long_words=False) if len(last) > widths[-1] else [last]
-        print(_GAP.join([*first, ("\n" + " " * indent).join(parts)]).rstrip())
+    headings = [key.replace("_", " ") for key in columns]
+    widths = [len(heading) for heading in headings]
+    for number, rows in enumerate(pages):
+        lines = [[printable(cell(row.get(key))) for key in columns] for row in rows]
+        widths = [max([width, *(cell_len(line[index]) for line in lines)]) for index, width in enumerate(widths)]
+        indent = sum(width + len(_GAP) for width in widths[:-1])
+        room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else widths[-1]
+        if rows and room < min(widths[-1], _NARROWEST_WRAP):
+            for index, row in enumerate(rows):
+                if number or index:
+                    print()
+                print_fields(row, *columns)
+            continue
+        widths[-1] = min(widths[-1], max(room, _NARROWEST_WRAP))
+        if number == 0:
+            lines[:0] = [headings, ["-" * width for width in widths]]
+        are_numbers = [any(isinstance(row.get(key), Decimal | int) for row in rows) for key in columns]
+        for line in lines:
+            *first, last = map(_padded, line, widths, are_numbers)
+            parts = textwrap.wrap(last, widths[-1], break_long_words=False) if len(last) > widths[-1] else [last]
+            print(_GAP.join([*first, ("\n" + " " * indent).join(parts)]).rstrip())
 
 
 def _padded(text: str, width: int, is_number: bool) -> str:

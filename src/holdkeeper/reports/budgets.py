@@ -1,25 +1,41 @@
-"""Budgets and their spend."""
+"""Budgets, their spend and their refusals."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from typing import Any, TypeAlias
 
 from psycopg.rows import dict_row
 
 from holdkeeper.db.connection import Database
-from holdkeeper.db.results import raise_refusal
-from holdkeeper.errors import InvalidInput
+from holdkeeper.db.results import BUDGET_COLUMNS, accepted, budget_from_view
+from holdkeeper.errors import InvalidInput, UnknownTenant
+from holdkeeper.model import Balance
 from holdkeeper.reports.holds import list_holds
+from holdkeeper.reports.settings import inherited, list_defaults, longest_prefix
 from holdkeeper.values import to_text
 
-# A row of the view holdkeeper.budgets: a Balance, with `tenant` and the budget's settings.
+# A budget's `tenant`, its settings, the figures of the cap with least available, and those of each cap `by_period`.
 BudgetReport: TypeAlias = dict[str, Any]
 
+_PAGE_ROWS = 1000
 _LARGEST_HOLDS = 10
 _SPEND_SECONDS = 3600
+
+_BUDGETS = f"SELECT {BUDGET_COLUMNS}, own FROM holdkeeper.budgets"
 
 _SPEND = """
     SELECT tenant_id AS tenant, trim_scale(sum(amount)) AS spent, count(*) AS charges FROM holdkeeper.charge
     WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C"
+"""
+
+_REFUSALS = """
+    SELECT *, (SELECT label FROM holdkeeper.budgets WHERE tenant = page.tenant) AS label
+    FROM (SELECT tenant, day, refused, observed FROM holdkeeper.refusals
+          WHERE (tenant, day) > (%(tenant)s, %(day)s) AND starts_with(tenant, %(prefix)s)
+            AND day BETWEEN %(first)s AND %(last)s
+          ORDER BY tenant, day LIMIT %(limit)s) page
+    ORDER BY tenant, day
 """
 
 # Without a cap there is no fullness. A cap of 0 or less leaves nothing to divide by.
@@ -27,43 +43,84 @@ _FULLNESS = """CASE WHEN cap > 0 THEN (cap - available) / cap
                     WHEN available < 0 THEN 'Infinity' WHEN available = 0 THEN 1 WHEN available > 0 THEN 0 END"""
 
 
-def list_budgets(database: Database) -> list[BudgetReport]:
-    return database.rows("SELECT * FROM holdkeeper.budgets ORDER BY tenant", needs="ledger")
+def budget_pages(
+    database: Database, *, prefix: str = "", containing: str = "", mode: str | None = None
+) -> Iterator[list[BudgetReport]]:
+    """By name, in pages that are never empty. `containing` is part of the name or the label, in any case."""
+    params = {"prefix": to_text(prefix, "a prefix"), "after": "", "limit": _PAGE_ROWS}
+    query = f"""{_BUDGETS} WHERE tenant > %(after)s AND tenant >= %(prefix)s AND starts_with(tenant, %(prefix)s)
+                ORDER BY tenant LIMIT %(limit)s"""
+    wanted = containing.casefold()
+    # The filters are applied here, so that each query is short however few budgets match.
+    while rows := database.rows(query, params, needs="ledger"):
+        params["after"] = rows[-1]["tenant"]
+        page = [
+            _report(row)
+            for row in rows
+            if mode in (None, row["settings"]["mode"])
+            and any(wanted in text.casefold() for text in (row["tenant"], row["label"] or ""))
+        ]
+        if page:
+            yield page
 
 
 def fullest_budgets(database: Database, *, containing: str = "", limit: int, offset: int = 0) -> list[BudgetReport]:
-    """By the share of the cap that is spent or held, and unlimited ones last. `containing` is part of the name."""
-    return database.rows(
-        f"""SELECT * FROM holdkeeper.budgets WHERE strpos(lower(tenant COLLATE "default"), lower(%s::text)) > 0
-            ORDER BY {_FULLNESS} DESC NULLS LAST, tenant LIMIT %s OFFSET %s""",
-        [to_text(containing, "a name"), limit, offset],
-        needs="ledger",
-    )
-
-
-def settings(database: Database, tenant: str) -> dict[str, Any] | None:
-    """What `set_budget` can change, or None if there is no such budget. A prepaid one's cap is not a setting."""
+    """By the share of the cap that is spent or held, and unlimited ones last. `containing` is as above."""
     rows = database.rows(
-        """SELECT CASE WHEN NOT prepaid THEN cap END AS cap, period, timezone, "also"
-           FROM holdkeeper.budgets WHERE tenant = %s""",
-        [to_text(tenant, "tenant")],
+        f"""{_BUDGETS} WHERE strpos(lower(tenant COLLATE "default"), lower(%(text)s::text)) > 0
+                          OR strpos(lower(label), lower(%(text)s::text)) > 0
+            ORDER BY {_FULLNESS} DESC NULLS LAST, tenant LIMIT %(limit)s OFFSET %(offset)s""",
+        {"text": to_text(containing, "a name"), "limit": limit, "offset": offset},
         needs="ledger",
     )
-    return rows[0] if rows else None
+    return [_report(row) for row in rows]
+
+
+def read_budget(database: Database, tenant: str) -> BudgetReport:
+    """An unused name under a default is shown as its first use would make it, and `exists` is false."""
+    params = [to_text(tenant, "tenant")]
+    for row in database.rows(f"{_BUDGETS} WHERE tenant = %s", params, needs="ledger"):
+        return _report(row) | {"exists": True}
+    # A follower keeps the fields that were set on it while no default matches it.
+    [row] = database.rows(
+        """SELECT holdkeeper.balance_of(name) AS answer,
+                  coalesce((SELECT own FROM holdkeeper.budget WHERE tenant_id = name), '{}') AS own
+           FROM (SELECT %s::text) given(name)""",
+        params,
+    )
+    balance = accepted(row["answer"])["balance"]
+    defaults = list_defaults(database)
+    follows = longest_prefix(defaults, tenant)
+    settings = {name: value for name, value in (inherited(defaults, follows) | row["own"]).items() if value is not None}
+    unused = {"tenant": tenant, "follows": follows, "own": row["own"], "settings": settings, "balance": balance}
+    return _report(unused | {"label": settings.get("label")}) | {"exists": False}
 
 
 def find_budget(database: Database, tenant: str) -> BudgetReport:
-    """`binds` is the budget with least available of this one and those that it `counts_against`."""
-    [found] = database.rows("SELECT * FROM holdkeeper.balance(%s::text)", [to_text(tenant, "tenant")], needs="ledger")
-    raise_refusal(found["status"], found["message"])
-    own, *others = database.rows(
-        """SELECT * FROM holdkeeper.budgets WHERE tenant = ANY ((SELECT holdkeeper.reach(ARRAY[%(tenant)s]))::text[])
-           ORDER BY tenant <> %(tenant)s, tenant""",
-        {"tenant": tenant},
-    )
-    limited = [budget for budget in (own, *others) if budget["available"] is not None]
-    binds = min(limited, key=lambda budget: budget["available"])["tenant"] if limited else None
-    return own | {"counts_against": others, "binds": binds}
+    """The budget, with all that it `counts_against`.
+
+    Of them all, `binds` is a blocked one, or else the enforcing one with least available.
+    If no reserve fits, `refused_by` names the budget in the way, and `refused_because` says why.
+    """
+    own = read_budget(database, tenant)
+    found = {tenant: own}
+    names = list(own["also"])
+    for name in names:  # it grows as links are followed
+        with suppress(UnknownTenant):
+            found[name] = read_budget(database, name)
+            names += [linked for linked in found[name]["also"] if linked not in names]
+    others = [found[name] for name in sorted(found) if name != tenant]
+    missing = sorted(set(names) - found.keys())
+
+    limiting = [budget for budget in (own, *others) if budget["available"] is not None and budget["mode"] != "observe"]
+    tightest = min(limiting, key=lambda budget: (budget["mode"] != "blocked", budget["available"]), default=None)
+    binds = tightest["tenant"] if tightest else None
+    refused_by, because = None, None
+    if missing:
+        refused_by, because = missing[0], "does not exist"
+    elif tightest and tightest["available"] <= 0:
+        refused_by, because = binds, "is blocked" if tightest["mode"] == "blocked" else "has nothing available"
+    return own | {"counts_against": others, "binds": binds, "refused_by": refused_by, "refused_because": because}
 
 
 def explain_budget(database: Database, tenant: str) -> BudgetReport:
@@ -73,26 +130,66 @@ def explain_budget(database: Database, tenant: str) -> BudgetReport:
     return found | {"largest_holds": largest}
 
 
-def spend_by_day(database: Database, tenant: str, days: int) -> list[dict[str, Any]]:
+def figures(balance: Balance) -> dict[str, Any]:
+    def of_cap(cap: Balance) -> dict[str, Any]:
+        return {name: getattr(cap, name) for name in ("cap", "spent", "held", "available", "period_start", "resets_at")}
+
+    by_period = {period: of_cap(cap) for period, cap in balance.by_period.items()}
+    return of_cap(balance) | {"period": balance.period, "mode": balance.mode, "by_period": by_period}
+
+
+def _report(row: dict[str, Any]) -> BudgetReport:
+    budget = budget_from_view(row)
+    names = ("timezone", "prepaid", "also", "label", "warn_at", "warn_below", "default")
+    settings = {name: getattr(budget, name) for name in names}
+    return {"tenant": budget.tenant} | figures(budget.balance) | settings | {"own": sorted(row["own"])}
+
+
+def last_timezone(database: Database, tenant: str) -> str | None:
+    """The zone of a budget, even a deleted one. None for a name that the ledger has never seen."""
+    rows = database.rows("SELECT timezone FROM holdkeeper.budget WHERE tenant_id = %s", [to_text(tenant, "tenant")])
+    return rows[0]["timezone"] if rows else None
+
+
+def spend_by_day(database: Database, tenant: str, timezone: str, days: int) -> list[dict[str, Any]]:
     """The `day` and `spent` of each of a budget's latest days by its own calendar, oldest first."""
     # After a change of time zone, the last day with spend may lie ahead.
     return database.rows(
         """SELECT last_day - back AS day, coalesce(daily.spent, 0) AS spent
-           FROM (SELECT greatest(holdkeeper.local_day(budget, holdkeeper.clock()),
-                                 (SELECT max(day) FROM holdkeeper.daily_spend WHERE tenant = %(tenant)s)) AS last_day
-                 FROM holdkeeper.budget WHERE tenant_id = %(tenant)s) latest
+           FROM (SELECT greatest((holdkeeper.clock() AT TIME ZONE %(timezone)s)::date, max(day)) AS last_day
+                 FROM holdkeeper.daily_spend WHERE tenant = %(tenant)s) latest
            CROSS JOIN generate_series(0, %(days)s::integer - 1) back
            LEFT JOIN holdkeeper.daily_spend daily ON tenant = %(tenant)s AND day = last_day - back
            ORDER BY 1""",
-        {"tenant": to_text(tenant, "tenant"), "days": days},
+        {"tenant": to_text(tenant, "tenant"), "timezone": timezone, "days": days},
         needs="ledger",
     )
 
 
 def spend(database: Database, first_day: date, last_day: date) -> list[dict[str, Any]]:
     """Each charge once, under its own tenant, by that tenant's local days. Both days are included."""
-    if first_day > last_day:
-        raise InvalidInput("The first day is after the last; swap --from and --to.")
+    _check_order(first_day, last_day)
     # One attempt: `rows` would wait out an outage for as long as the query may take.
     with database.connection(_SPEND_SECONDS, "ledger") as connection:
         return connection.cursor(row_factory=dict_row).execute(_SPEND, [first_day, last_day]).fetchall()
+
+
+def refusal_pages(database: Database, first_day: date, last_day: date, prefix: str) -> Iterator[list[dict[str, Any]]]:
+    """How many calls each budget `refused` on each of its local days, and how many more it only `observed`."""
+    _check_order(first_day, last_day)
+    params = {"first": first_day, "last": last_day, "prefix": to_text(prefix, "a prefix"), "limit": _PAGE_ROWS}
+    after = {"tenant": prefix, "day": date.min}
+    while rows := database.rows(_REFUSALS, params | after, needs="ledger"):
+        yield rows
+        after = {name: rows[-1][name] for name in after}
+
+
+def today(database: Database) -> date:
+    """By the database's clock, in UTC."""
+    day: date = database.rows("SELECT (holdkeeper.clock() AT TIME ZONE 'UTC')::date AS day")[0]["day"]
+    return day
+
+
+def _check_order(first_day: date, last_day: date) -> None:
+    if first_day > last_day:
+        raise InvalidInput("The first day is after the last; swap --from and --to.")

@@ -49,11 +49,21 @@ def overview(request: Request, database: Database) -> Response:
 
 def budget(request: Request, database: Database) -> Response:
     tenant = _required(request, "tenant")
+    try:
+        found = budgets.find_budget(database, tenant)
+        timezone = found["timezone"]
+    except UnknownTenant:
+        # The holds of a deleted budget still link here.
+        found, timezone = None, budgets.last_timezone(database, tenant)
+        if timezone is None:
+            raise
     return render(
         request,
         "budget",
-        budget=budgets.find_budget(database, tenant),
-        days=budgets.spend_by_day(database, tenant, _number(request, "days", default=30, most=366)),
+        tenant=tenant,
+        budget=found,
+        timezone=timezone,
+        days=budgets.spend_by_day(database, tenant, timezone, _number(request, "days", default=30, most=366)),
         page=_page(request, lambda **window: holds.list_holds(database, tenant=tenant, largest_first=True, **window)),
     )
 

@@ -1,0 +1,1 @@
+"""Budgets and defaults as a TOML file: read one, make the database match it, or write one."""
