@@ -1,4 +1,7 @@
-"""An API key is a budget, named by the key's hash. Nothing else records the key."""
+"""An API key is a budget, named by the key's hash. Nothing else records the key.
+
+So no default may match these names: it would give any made-up key a budget.
+"""
 
 import hashlib
 import secrets

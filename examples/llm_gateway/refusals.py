@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
-from holdkeeper import OverBudget, Unavailable, UnknownTenant
+from holdkeeper import Blocked, OverBudget, Unavailable, UnknownTenant
 
 log = logging.getLogger("gateway")
 
@@ -29,11 +29,14 @@ def refuse(status: int, code: str, message: str, **details: object) -> JSONRespo
 
 async def explain(request: Request, error: Exception) -> JSONResponse:
     match error:
+        case Blocked():  # a kind of OverBudget, so it comes first
+            return refuse(403, "budget_blocked", str(error), budget=error.tenant)
         case OverBudget():
             names = ("requested", "cap", "spent", "held", "available")
             numbers = {name: f"{getattr(error, name).normalize():f}" for name in names}
             resets_at = error.resets_at and error.resets_at.isoformat()
-            return refuse(429, "insufficient_quota", str(error), budget=error.tenant, resets_at=resets_at, **numbers)
+            details = {"budget": error.tenant, "period": error.period, "resets_at": resets_at, **numbers}
+            return refuse(429, "insufficient_quota", str(error), **details)
         case UnknownTenant():
             return refuse(401, "invalid_api_key", "This API key is not known.")
         case UnknownModel():

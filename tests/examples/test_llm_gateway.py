@@ -188,11 +188,23 @@ def test_a_refusal_has_the_numbers_and_is_not_retried(customer, ledger, budget):
         customer.ask("hello", stream=True)
 
     body = refusal.value.body
-    assert (refusal.value.code, body["budget"]) == ("insufficient_quota", name)
+    assert (refusal.value.code, body["budget"], body["period"]) == ("insufficient_quota", name, "month")
     assert [body[field] for field in ("cap", "spent", "held", "available")] == ["0.05", "0.02", "0", "0.03"]
     assert Decimal(body["requested"]) > 4096 * OUTPUT
     assert body["resets_at"] == ledger.balance(name).resets_at.isoformat()
     assert (len(customer.requests), customer.provider_calls()) == (1, [])
+
+
+def test_a_blocked_organisation_with_no_cap_and_a_deleted_key_are_refused(customer, ledger):
+    ledger.set_budget(customer.organisation, cap=None, mode="blocked")
+    with pytest.raises(openai.PermissionDeniedError) as refusal:
+        customer.ask("hello")
+    assert (refusal.value.code, refusal.value.body["budget"]) == ("budget_blocked", customer.organisation)
+
+    ledger.delete_budget(customer.tenant)
+    with pytest.raises(openai.AuthenticationError):
+        customer.ask("hello")
+    assert (len(customer.requests), customer.provider_calls()) == (2, [])
 
 
 def test_what_cannot_be_priced_is_refused_before_any_hold(customer, gateway):
