@@ -13,7 +13,8 @@ from support.commands import BIN
 from support.pages import ROOT, code_blocks
 
 PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for path in ROOT.glob(pattern))
-RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in ("audit", "blocks", "cli", "daemon", "ledger", "sql-api"))]
+MANUAL = ("audit", "blocks", "budgets", "cli", "daemon", "ledger", "limits", "limits-file", "sql-api")
+RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 
 
 def run_python(program, env, folder):
@@ -32,6 +33,8 @@ def test_examples_run(page, url, tmp_path):
     for language, code in blocks:
         if python and code is python[-1]:  # a page's Python blocks are one program
             run_python("\n".join(python), env, tmp_path)
+        elif language == "toml":
+            (tmp_path / "limits.toml").write_text(code)
         elif language == "sh":
             subprocess.run(["bash", "-ec", code], env=env, cwd=tmp_path, check=True)
         elif language == "sql":

@@ -60,6 +60,21 @@ def test_celery_task_keeps_its_hold_across_retries(ledger, failures, state, char
     assert (hold.state, hold.charged) == (state, Decimal(charged))
 
 
+def test_a_fourth_job_finds_no_room_until_one_ends_however_it_ends(ledger):
+    run = recipe("At most 3 jobs at once")["run_if_there_is_room"]
+    started = []
+
+    def start_another():
+        started.append(run("acme", start_another))
+        assert run("other", lambda: None)
+
+    assert run("acme", start_another)
+    assert started == [False, True, True]
+    with pytest.raises(ZeroDivisionError):
+        run("acme", lambda: 1 / 0)
+    assert ledger.balance("jobs:acme").available == 3
+
+
 def assert_only_the_new_job_holds(ledger, url):
     assert ledger.find("acme", "job:taken") is None
     assert sql(url, "SELECT hold_id FROM jobs WHERE name = 'new'") == [(ledger.find("acme", "job:new").id,)]
