@@ -60,12 +60,13 @@ BEGIN
         WHERE seq = ANY (due) AND at < moment - interval '72 hours' RETURNING *;
     RETURN QUERY
         UPDATE holdkeeper.event
-        SET attempts = attempts + 1, last_attempt_at = moment, claimed_until = real_time + claim_seconds * interval '1 s'
+        SET attempts = attempts + 1, last_attempt_at = moment,
+            claimed_until = real_time + claim_seconds * interval '1 s'
         WHERE seq = ANY (due) AND at >= moment - interval '72 hours' RETURNING *;
 END $$;
 
 -- Records how attempts ended; one with no error delivered its event. Safe to repeat. A failure counts only while its
--- attempt is the event's latest. The pause doubles from 2 s to an hour, less up to a quarter to spread a burst's retries.
+-- attempt is the event's latest. The pause doubles from 2 s to an hour, less up to a quarter to spread retries.
 CREATE OR REPLACE FUNCTION holdkeeper.finish_attempts(seqs bigint[], numbers integer[], errors text[]) RETURNS void
 LANGUAGE sql SET lock_timeout = '2s' AS $$
     UPDATE holdkeeper.event SET
