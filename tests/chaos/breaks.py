@@ -37,6 +37,10 @@ _CHARGE_ESTIMATE = """
     VALUES (now(), NEW.tenant_id, NEW.also, NEW.estimated_usd, 'settle', NEW.id, NEW.idempotency_key, current_date)"""
 _DATE_IT_TODAY = f"NEW.at := greatest(NEW.at, to_timestamp({MIDNIGHT}))"
 _CALLERS_SKEW = "coalesce(current_setting('chaos.skew_seconds', true), '0')::float * interval '1 s'"
+_EVENT_INSERT = "INSERT ON holdkeeper.event"
+_COPY_EVENT = (
+    "INSERT INTO holdkeeper.event (at, type, tenant_id, data) VALUES (NEW.at, NEW.type, NEW.tenant_id, NEW.data)"
+)
 _SKIP_FLUSH = """
     SELECT 'holdkeeper.flush(integer)'::regprocedure;
     CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean LANGUAGE sql AS 'SELECT true'"""
@@ -44,6 +48,9 @@ _SKIP_FLUSH = """
 BREAKS = {
     "open-holds-ignored": Break("1", _trigger("UPDATE ON holdkeeper.budget", "NEW.held > 0", "NEW.held := 0")),
     "give-back-makes-room": Break("1", _trigger("INSERT ON holdkeeper.charge", "NEW.amount > 0", _DATE_IT_TODAY)),
+    "block-ignored": Break(
+        "1", _trigger("UPDATE ON holdkeeper.budget", "NEW.mode = 'blocked'", "NEW.mode := 'enforce'")
+    ),
     "closed-twice": Break(
         "2", _trigger(_HOLD_UPDATE, f"OLD.state <> 'held' AND {_SETTLES}", "NEW.state := 'reconciled'")
     ),
@@ -64,4 +71,13 @@ BREAKS = {
         ("crash_server",),
     ),
     "flush-skipped": Break("on disk", _SKIP_FLUSH, ("crash_server",)),
+    "default-ignored": Break(
+        "settings", _trigger("UPDATE ON holdkeeper.budget_default", "true", "NEW.version := OLD.version")
+    ),
+    "warning-doubled": Break(
+        "events", _trigger(_EVENT_INSERT, "NEW.type = 'budget.warning' AND pg_trigger_depth() = 0", _COPY_EVENT)
+    ),
+    "refusal-event-dropped": Break(
+        "events", _trigger(_EVENT_INSERT, "NEW.data -> 'observed' = 'false'", "RETURN NULL")
+    ),
 }

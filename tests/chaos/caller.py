@@ -6,6 +6,7 @@ Everything here is a coroutine. Under a sync `Ledger` each caller has a thread a
 import asyncio
 import inspect
 import itertools
+import json
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -22,6 +23,7 @@ REFUSALS = {
     holdkeeper.HoldClosed: "hold_closed",
     holdkeeper.Conflict: "conflict",
     holdkeeper.UnknownHold: "unknown_hold",
+    holdkeeper.InvalidInput: "invalid_input",
 }
 DONE = ("ok", "replayed")
 SQL_WAYS = {"sql": "SELECT * FROM holdkeeper.", "procedure": "CALL holdkeeper.commit_"}
@@ -60,7 +62,10 @@ async def _attempt(work, is_retried=True):
     try:
         result = await resolved(work())
     except holdkeeper.OverBudget as refusal:
-        return "over_budget", _figures(refusal) | {"requested": refusal.requested}
+        named = {name: getattr(refusal, name) for name in ("tenant", "requested", "period", "resets_at")}
+        return "blocked" if isinstance(refusal, holdkeeper.Blocked) else "over_budget", _figures(refusal) | named
+    except holdkeeper.UnknownTenant as refusal:
+        return "unknown_tenant", {"tenant": refusal.tenant}
     except holdkeeper.Unavailable:
         return "unknown", None
     except holdkeeper.HoldkeeperError as error:
@@ -72,7 +77,9 @@ async def _attempt(work, is_retried=True):
         case holdkeeper.Hold():
             return DONE[result.replayed], _hold_answer(result.id, result)
         case holdkeeper.Balance():
-            return DONE[result.replayed], _figures(result)
+            return DONE[result.replayed], _figures(result) | {"period": result.period}
+        case bool():
+            return "ok", {"existed": result}
         case holdkeeper.HoldBlock() | holdkeeper.AsyncHoldBlock():
             return "ok", {"id": result.id}
     return "ok", None
@@ -107,6 +114,21 @@ class Caller:
             if outcome != "unknown" or self.random.random() < 0.3:
                 return answer if outcome in DONE else None
             await asyncio.sleep(0.2)
+
+    async def sync(self, budgets, defaults, lacks):
+        """As `budget sync --apply --prune` does it. `lacks` tells the auditor what may be pruned."""
+        call = {"op": "sync", "budgets": budgets, "defaults": defaults, "prune": True, "dry_run": False}
+        batch = json.dumps([call | {"reference": self.reference("sync:"), "actor": "operator"}], default=str)
+        number = self._journal.ask("sync", "sync", "plain", {"budgets": budgets, "defaults": defaults, "lacks": lacks})
+        answer = {"status": "busy"}
+        try:
+            while answer["status"] == "busy":
+                [answer] = await asyncio.to_thread(
+                    self.ledger._database.submit, "settings", batch, answer.get("message")
+                )
+        except holdkeeper.Unavailable:
+            answer = {"status": "unknown"}
+        self._journal.told(number, answer["status"], answer.get("message") and {"message": answer["message"]})
 
     async def in_block(self, subject, handle, op, **arguments):
         await self._journalled(subject, op, "block", handle, arguments)

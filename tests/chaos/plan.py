@@ -22,9 +22,29 @@ BUDGETS = {
     "overnight": {"cap": "10", "period": "day"},  # for one job that runs over midnight
     "quiet": {"cap": None},  # no worker uses it, so none can have it locked
     "bulky": {"cap": None},  # only for the client that pauses in mid-reply
+    "company": {"caps": {"day": "40", "month": "60"}, "warn_at": [80, 99]},
 }
+# Each time one is set, it gets new amounts for the caps of these periods.
+DEFAULTS = {
+    "user:": {"caps": ["day", "month"], "also": ["company"], "warn_at": [50, 99]},
+    "user:1": {"caps": ["week"], "also": ["company"]},  # comes and goes
+    "project:": {"caps": ["day", "week", "lifetime"], "warn_at": [90]},
+    "seat:": {"caps": ["day"], "also": ["project:1"], "warn_at": [80]},  # comes and goes, with the file that is synced
+    "run:": {"caps": ["lifetime"], "warn_at": [50], "delete_after": 2},
+    "account:": {"prepaid": True, "warn_below": "12"},
+}
+SYNCED_PREFIX, IDLE_PREFIX, IDLE_SECONDS = "seat:", "run:", DEFAULTS["run:"]["delete_after"]
+USERS, SEATS, PROJECTS = ["user:1", "user:12", "user:2"], ["seat:1", "seat:2"], ["project:1", "project:2"]
+ACCOUNTS = ["account:1"]
+
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]
 POTS = [name for name in BUDGETS if name.startswith("model:")]
 LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "credit") and name != "overnight"]
 
 JOB_PREFIX = "job:"  # covered by the policy
+
+
+def links_of(name):
+    """Those that it has whenever it has any."""
+    prefix = max(filter(name.startswith, DEFAULTS), key=len, default=None)
+    return BUDGETS.get(name, DEFAULTS.get(prefix, {})).get("also", ())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psycopg
 from support import sql, wait_until
 
-from chaos import policy, stories
+from chaos import limits, policy, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
 from chaos.cluster import Cluster
@@ -20,6 +20,11 @@ MOST_EXTRA_SECONDS = 200
 # What a run must have seen to mean anything.
 ESSENTIAL = ["expiry", "policy's verdict", "late settle", "refusal for lack of room", "replay", "unknown outcome"]
 ESSENTIAL += ["give-back of an earlier period's charge", "change of zone or period"]
+# One story goes through all of these in every round, so none is left to chance.
+ESSENTIAL += ["first use under a default", "follower taking on a change", "follower left with no default", "sync"]
+ESSENTIAL += ["reserve under several caps", "grant on a capped budget", "refusal by a block", "observed refusal"]
+ESSENTIAL += ["deletion by hand", "deletion when idle", "cost on a deleted budget", "budget made again with its spend"]
+ESSENTIAL += ["budget.warning", "budget.refused", "credit.low"]
 
 
 @dataclass
@@ -65,7 +70,9 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
                 _await_calls(cluster, count_calls, ROUND_CALLS)
                 while True:
                     injector.storm(STORM)
+                    cluster.play(limits.every_kind_of_change)
                     _calm(cluster, CALM_SECONDS)
+                    sql(cluster.url, limits.DELETE_IDLE)
                     cluster.play(stories.morning_after, *evening_job)
                     seconds, injected, made = time.monotonic() - started, injector.counts.total(), count_calls()
                     print(f"{seconds:5.0f} s: {injected:,} faults, {made:,} calls", flush=True)
@@ -88,6 +95,7 @@ def run_broken(folder, seed, load, name):
         evening_job = cluster.play(stories.evening_job)
         cluster.move_clock(seconds_to_midnight=-3600)
         cluster.play(stories.morning_after, *evening_job)
+        cluster.play(limits.every_kind_of_change)
         if broken.needs_daemons:
             cluster.start_daemons()
         started = time.monotonic()

@@ -4,22 +4,35 @@ import asyncio
 import random
 import time
 from contextlib import suppress
-from decimal import Decimal
 
+from chaos import limits
 from chaos.caller import resolved
 from chaos.journal import true_time
-from chaos.plan import BUDGETS, JOB_PREFIX, LIMITED, PERIODS, POTS, TENANTS, ZONES
+from chaos.plan import (
+    ACCOUNTS,
+    BUDGETS,
+    DEFAULTS,
+    JOB_PREFIX,
+    LIMITED,
+    PERIODS,
+    POTS,
+    PROJECTS,
+    SEATS,
+    TENANTS,
+    USERS,
+    ZONES,
+)
 from holdkeeper import Unavailable
 
 
 def new_hold(caller, prefix="request:", ttls=(1, 2, 5)):
     choose = caller.random.choice
     return {
-        "tenant": choose(TENANTS),
+        "tenant": choose(choose([TENANTS, [*USERS, *SEATS, *ACCOUNTS, limits.some_run(caller)]])),
         "amount": caller.amount(0.1, 2),
         "ttl": choose(ttls),
         "reference": caller.reference(prefix),
-        "also": choose([[], [], [], [choose(POTS)]]),
+        "also": choose([[], [], [], [choose(POTS + PROJECTS)]]),
     }
 
 
@@ -138,7 +151,8 @@ async def forgotten_hold(caller):
 async def duplicate_delivery(caller):
     """Callers in every process take the same piece of work at the same moment."""
     subject = f"shared:{int(true_time() * 4)}"
-    asked = {"tenant": random.Random(subject).choice(TENANTS), "amount": "0.5", "ttl": 1, "also": []}
+    tenant = random.Random(subject).choice([*TENANTS, *[f"run:{subject}"] * 3])
+    asked = {"tenant": tenant, "amount": "0.5", "ttl": 1, "also": []}
     if hold := await caller.call(subject, "reserve", reference=subject, **asked):
         await asyncio.sleep(0.25 - true_time() % 0.25)
         if caller.random.random() < 0.3:
@@ -156,34 +170,37 @@ async def operator(caller):
 
 async def treasurer(caller):
     """Keeps every budget near its limit. Records have no references, so each amount here is one of a kind."""
-    tenant, chance = caller.random.choice(LIMITED), caller.random.random
+    tenant, chance = caller.random.choice(LIMITED + USERS + SEATS + PROJECTS + ACCOUNTS), caller.random.random
     if not (balance := await caller.call(tenant, "balance", tenant=tenant)):
         return
-    change = caller.amount(10, 50, places=12) if balance["available"] < 10 else -caller.amount(0.1, 1, places=12)
-    if BUDGETS[tenant].get("prepaid"):
+    room = balance["cap"] - balance["spent"] - balance["held"]
+    change = caller.amount(10, 50, places=12) if room < 10 else -caller.amount(0.1, 1, places=12)
+    planned = BUDGETS.get(tenant, {})
+    if planned.get("prepaid") or tenant in ACCOUNTS or chance() < 0.2:
         op, amount = "grant", change
-    elif chance() < 0.7:
+    elif "cap" not in planned or chance() < 0.7:
         op, amount = "adjust", -change
     else:
         cap = max(balance["cap"] + change, abs(change))
         calendar = {"timezone": caller.random.choice(ZONES), "period": caller.random.choice(PERIODS)}
-        await caller.call(_subject(cap), "set_budget", tenant=tenant, cap=cap, **(calendar if chance() < 0.3 else {}))
+        calendar = calendar if chance() < 0.3 else {"period": balance["period"]}
+        await caller.call(tenant, "set_budget", tenant=tenant, cap=cap, **calendar)
         return
     asked = {"tenant": tenant, "amount": amount, "reference": caller.reference("invoice:")}
+    if op == "adjust" and chance() < 0.1:
+        asked["also"] = [caller.random.choice(PROJECTS)]
     for _ in range(1 + (chance() < 0.2)):
-        await caller.call(_subject(amount), op, **asked)
-
-
-def _subject(amount):
-    return f"{Decimal(amount).normalize():f}"
+        await caller.call(limits.subject_of(amount), op, **asked)
 
 
 async def open_budgets(caller):
     for tenant, settings in BUDGETS.items():
-        await resolved(caller.ledger.set_budget(tenant, **settings))
+        await caller.call(tenant, "set_budget", tenant=tenant, **settings)
         if settings.get("prepaid"):
             amount = caller.amount(20, 40, places=12)
-            await caller.call(_subject(amount), "grant", tenant=tenant, amount=amount, reference="opening")
+            await caller.call(limits.subject_of(amount), "grant", tenant=tenant, amount=amount, reference="opening")
+    for prefix in DEFAULTS:
+        await limits.set_default(caller, prefix)
 
 
 async def evening_job(caller):
@@ -226,10 +243,16 @@ ON_THE_LEDGER = {
     late_report: 10,
     block: 12,
     queued_task: 3,
-    treasurer: 8,
+    treasurer: 14,
+    limits.change_default: 1,
+    limits.change_mode: 2,
+    limits.change_own_caps: 0.5,
+    limits.delete_budget: 0.5,
+    limits.sync: 0.5,
     duplicate_delivery: 1,
     operator: 0.2,
     forgotten_hold: 0.1,
 }
 ON_A_CONNECTION = {request_in_sql: 2, request_in_procedures: 2, request_in_transactions: 2, late_report: 1}
+ON_A_CONNECTION |= {limits.change_in_a_transaction: 1, limits.delete_idle_budgets: 0.5}
 ON_JOBS = {job: 1, late_report: 1}

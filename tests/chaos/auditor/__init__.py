@@ -1,10 +1,13 @@
 """Holds the journals against the tables and the chain. It imports nothing from holdkeeper."""
 
 from chaos.auditor.budget_calls import check_budget_calls
-from chaos.auditor.chain import check_chain
-from chaos.auditor.evidence import cases
+from chaos.auditor.chain import Replay
+from chaos.auditor.events import Events
+from chaos.auditor.evidence import cases, load_journals
 from chaos.auditor.findings import PROMISES, Findings
+from chaos.auditor.followers import Followers
 from chaos.auditor.holds import check_hold
+from chaos.auditor.settings import Timelines
 
 __all__ = ["PROMISES", "Findings", "audit"]
 
@@ -12,10 +15,21 @@ __all__ = ["PROMISES", "Findings", "audit"]
 def audit(connection, folder, outages):
     """`connection` is in a snapshot in which everything is sealed, taken after the journals ended."""
     findings = Findings()
-    check_chain(connection, findings)
-    for case in cases(connection, folder, findings):
+    timelines = Timelines(findings)
+    followers, events = Followers(timelines, findings), Events(connection, timelines, findings)
+    load_journals(connection, folder, timelines, findings)
+    Replay(timelines, followers, events, findings).check_chain(connection)
+    timelines.check_that_requests_took_effect()
+    events.load()
+    for case in cases(connection, findings):
+        for call in case.calls:
+            events.see_call(call)
+            if call.outcome == "unknown_tenant" and (name := (call.answer or call.arguments).get("tenant")):
+                timelines.check_is_unknown(name, call)
         if case.is_about_a_hold:
             check_hold(case, outages)
+            followers.check_hold(case)
         else:
             check_budget_calls(case)
+    events.check()
     return findings

@@ -2,45 +2,16 @@
 
 import json
 from collections import defaultdict
-from datetime import datetime, time, timedelta
 from decimal import Decimal
 from hashlib import sha256
-from zoneinfo import ZoneInfo
 
+from chaos.auditor.budget import Budget
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
+from chaos.auditor.settings import Settings
 
-
-class Budget:
-    def __init__(self):
-        self.cap, self.held, self.allows_nothing = Decimal(0), Decimal(0), False
-        self.period, self.zone = "lifetime", ZoneInfo("UTC")
-        self.spent_by_day = defaultdict(Decimal)  # for reports, by the day of recording
-        self.changed_at = 0
-        self._counted_by_minute = defaultdict(Decimal)  # against the cap, whatever its zone and period become
-
-    def configure(self, settings):
-        self.period, self.zone = settings["period"], ZoneInfo(settings["timezone"])
-        if not settings["prepaid"]:
-            self.cap = Decimal(settings.get("cap_usd", "Infinity"))
-            self.allows_nothing = self.cap == 0
-
-    def day(self, at):
-        return datetime.fromtimestamp(at, self.zone).date()
-
-    def count(self, at, amount):
-        self._counted_by_minute[at // 60 * 60] += amount
-
-    def period_start(self, at):
-        today = self.day(at)
-        days_back = {"day": 0, "week": today.weekday(), "month": today.day - 1, "lifetime": 10_000}[self.period]
-        return datetime.combine(today - timedelta(days_back), time(), self.zone).timestamp()
-
-    def spent(self, at):
-        start = self.period_start(at)
-        return sum(amount for minute, amount in self._counted_by_minute.items() if minute >= start)
-
-    def room(self, at):
-        return Decimal("-Infinity") if self.allows_nothing else self.cap - self.held - self.spent(at)
+_USES = ("ai.hold_reserved", "ai.spend_adjusted", "ai.cap_raised", "ai.credit_granted")
+_FIGURES = """SELECT extract(epoch FROM holdkeeper.clock())::float, coalesce(cap, 'Infinity'), held, spent, mode
+              FROM holdkeeper.budgets WHERE tenant = %s"""
 
 
 class Charges:
@@ -66,20 +37,105 @@ class Charges:
         return parts
 
 
-def check_chain(connection, findings):
-    budgets, charges = defaultdict(Budget), Charges()
-    for record in _linked_records(connection, findings):
-        if "tenant_id" in record["extra"]:
-            _replay(record, budgets, charges, findings)
-    for name, budget in budgets.items():
-        query = "SELECT coalesce(cap, 'Infinity'), held, spent, period_start FROM holdkeeper.balance(%s)"
-        *figures, start = connection.execute(query, [name]).fetchone()
-        days = connection.execute("SELECT period, spent_usd FROM cost_ledger WHERE tenant_id = %s", [name])
-        stored = *figures, {day: spent for day, spent in days if spent}
-        by_day = {day: spent for day, spent in budget.spent_by_day.items() if spent}
-        replayed = budget.cap, budget.held, budget.spent(start.timestamp() if start else budget.changed_at), by_day
+class Replay:
+    """The changes that a record claims are checked with its hold's history."""
+
+    def __init__(self, timelines, followers, events, findings):
+        self._timelines, self._followers, self._events, self._findings = timelines, followers, events, findings
+        self._budgets, self._charges = {}, Charges()
+
+    def check_chain(self, connection):
+        for linked in _linked_records(connection, self._findings):
+            record, at = linked["extra"] | {"seq": linked["seq"]}, linked["ts_ns"] // 1000 / 1e6
+            if "tenant_id" in record:
+                self._replay(record, at)
+            elif record["kind"] in ("ai.default_set", "ai.default_deleted"):
+                settings = Settings.recorded(record["budget"]) if record["kind"] == "ai.default_set" else None
+                self._timelines.change_default(record["prefix"], at, settings)
+        for budget in self._budgets.values():
+            self._compare(budget, connection)
+
+    def _replay(self, record, at):
+        kind, names = record["kind"], [record["tenant_id"], *record.get("also", ())]
+        charge = Decimal(record.get("charge_usd", 0))
+        dated = self._charges.dated(record.get("hold_id"), at, charge)
+        for name in names:
+            if name not in self._budgets:
+                self._budgets[name] = Budget(name, self._timelines.budgets[name])
+            budget = self._budgets[name]
+            if kind == "ai.hold_expired":
+                budget.expire(at, Decimal(record["refund_amount_usd"]))
+            # An expiry is decided under its hold's lock alone, so it has no place in the order of the budget's lock.
+            if kind.startswith("ai.hold_expired"):
+                continue
+            if (early := budget.changed_at - at) > CLOCK_SLACK_SECONDS:
+                text = f"seq {record['seq']} is timed {early:.3f} s before the change to {name} that it waited for"
+                self._findings.violate("6", text)
+            budget.changed_at = at
+            if charge:
+                self._charge(budget, at, charge, dated)
+            self._change(budget, record, at, names)
+            if budget.settings:
+                self._events.see_change(budget, at)
+
+    def _charge(self, budget, at, charge, dated):
+        budget.spent_by_day[budget.day(at)] += charge
+        for counts_at, amount in dated:
+            budget.counted.add(counts_at, amount)
+            if counts_at < at and budget.settings and counts_at < budget.period_start(at):
+                self._findings.events["give-back of an earlier period's charge"] += 1
+        self._findings.events["cost on a deleted budget"] += not budget.settings
+
+    def _change(self, budget, record, at, names):
+        kind, held_change = record["kind"], Decimal(record.get("held_change_usd", 0))
+        budget.held += held_change
+        if kind == "ai.budget_set":
+            self._followers.set(budget, at, record)
+        elif kind == "ai.budget_deleted":
+            self._followers.delete(budget, at, record)
+        elif kind in _USES or held_change > 0:
+            if not budget.settings:
+                self._findings.violate("1", f"seq {record['seq']} uses {budget.name}, which does not exist")
+                return
+            if kind in _USES:
+                budget.used_at = at
+            if kind in ("ai.cap_raised", "ai.credit_granted"):
+                budget.granted.add(at, Decimal(record["amount_usd"]))
+                self._findings.events["grant on a capped budget"] += kind == "ai.cap_raised"
+                if kind == "ai.credit_granted":
+                    self._events.see_credit(budget, Decimal(record["amount_usd"]))
+            elif kind != "ai.hold_resized" and not set(budget.settings.also) <= set(names):
+                self._findings.violate(
+                    "1", f"seq {record['seq']} leaves out a budget that {budget.name} counts against"
+                )
+            if kind == "ai.hold_reserved" or held_change > 0:
+                self._admit(budget, record, at)
+
+    def _admit(self, budget, record, at):
+        mode, text = budget.settings.mode, f"seq {record['seq']} reserves {record['held_change_usd']}"
+        if mode == "blocked":
+            self._findings.violate("1", f"{text}, though {budget.name} is blocked")
+        elif mode == "observe":
+            self._events.see_observed(budget, at)
+        elif (room := budget.room(at)) < 0:
+            self._findings.violate("1", f"{text}, and leaves {budget.name} with {room}")
+        if record["kind"] == "ai.hold_reserved":
+            self._followers.see_reserve(budget, at, record["hold_id"])
+        self._findings.events["reserve under several caps"] += len(budget.settings.caps) > 1
+
+    def _compare(self, budget, connection):
+        days = connection.execute("SELECT period, spent_usd FROM cost_ledger WHERE tenant_id = %s", [budget.name])
+        stored = [{day: spent for day, spent in days if spent}]
+        replayed = [{day: spent for day, spent in budget.spent_by_day.items() if spent}]
+        # A read shows a change of its default that the budget has no record of yet.
+        if budget.settings and not self._followers.changes_missed(budget):
+            now, *figures = connection.execute(_FIGURES, [budget.name]).fetchone() or [budget.changed_at]
+            cap = budget.caps(now)[0]
+            stored += figures
+            replayed += [cap.amount, budget.held, cap.spent, budget.settings.mode]
         if stored != replayed:
-            findings.violate("5", f"{name}: cap, held and spend are {stored}, but its records make {replayed}")
+            text = f"{budget.name}: its days, cap, held, spend and mode are {stored}, but its records make {replayed}"
+            self._findings.violate("5", text)
 
 
 def _linked_records(connection, findings):
@@ -95,41 +151,3 @@ def _linked_records(connection, findings):
                 findings.violate("5", f"the chain breaks at seq {record['seq']}")
             previous = link
             yield record
-
-
-def _replay(record, budgets, charges, findings):
-    """The changes that a record claims are checked with its hold's history."""
-    extra, seq, at = record["extra"], record["seq"], record["ts_ns"] // 1000 / 1e6
-    kind = extra["kind"]
-    held_change, charge = Decimal(extra.get("held_change_usd", 0)), Decimal(extra.get("charge_usd", 0))
-    dated = charges.dated(extra.get("hold_id"), at, charge)
-    for name in [extra["tenant_id"], *extra.get("also", ())]:
-        budget = budgets[name]
-        if kind == "ai.hold_expired":
-            budget.held -= Decimal(extra["refund_amount_usd"])
-        # An expiry is decided under its hold's lock alone, so it has no place in the order of the budget's lock.
-        if kind.startswith("ai.hold_expired"):
-            continue
-        if at < budget.changed_at - CLOCK_SLACK_SECONDS:
-            early = budget.changed_at - at
-            findings.violate("6", f"seq {seq} is timed {early:.3f} s before the change to {name} that it waited for")
-        budget.changed_at = at
-        if kind == "ai.budget_set":
-            calendar = budget.period, budget.zone
-            budget.configure(extra["budget"])
-            findings.events["change of zone or period"] += bool(budget.spent_by_day) and calendar != (
-                budget.period,
-                budget.zone,
-            )
-        elif kind == "ai.credit_granted":
-            budget.cap += Decimal(extra["amount_usd"])
-        budget.held += held_change
-        if charge:
-            budget.spent_by_day[budget.day(at)] += charge
-            for counts_at, amount in dated:
-                budget.count(counts_at, amount)
-                findings.events["give-back of an earlier period's charge"] += (
-                    counts_at < at and counts_at < budget.period_start(at)
-                )
-        if (kind == "ai.hold_reserved" or held_change > 0) and budget.room(at) < 0:
-            findings.violate("1", f"seq {seq} reserves {held_change}, and leaves {name} with {budget.room(at)}")

@@ -6,8 +6,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from chaos.plan import BUDGETS
+from chaos.auditor import settings
+from chaos.plan import links_of
 
+_OUTCOMES = ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed", "blocked", "unknown_tenant")
+# A call that has had no answer is carried out within this time, or never.
+_UNANSWERED_SECONDS = 30
 _BY_SUBJECT = """
     SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
     UNION ALL
@@ -16,10 +20,10 @@ _BY_SUBJECT = """
         'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at))::text
     FROM cost_ledger_hold
     UNION ALL
-    SELECT coalesce(idempotency_key, extra ->> 'hold_id', extra ->> 'amount_usd', extra #>> '{budget,cap_usd}'),
+    SELECT coalesce(idempotency_key, extra ->> 'hold_id', extra ->> 'amount_usd'),
            'records', seq, (extra || jsonb_build_object('at', ts_ns / 1e9))::text
     FROM holdkeeper.audit LEFT JOIN cost_ledger_hold ON id = (extra ->> 'hold_id')::uuid
-    WHERE extra ?| '{hold_id,amount_usd}' OR (extra -> 'budget' ? 'cap_usd' AND seq > %s)
+    WHERE extra ?| '{hold_id,amount_usd}'
     UNION ALL
     SELECT CASE WHEN hold_id IS NULL THEN trim_scale(amount)::text
                 ELSE coalesce(idempotency_key, hold_id::text) END,
@@ -45,6 +49,10 @@ class Call(NamedTuple):
         return self.outcome in ("ok", "replayed")
 
     @property
+    def ended_by(self):
+        return (self.told_at or self.asked_at) + _UNANSWERED_SECONDS if self.outcome == "unknown" else self.told_at
+
+    @property
     def may_have_happened(self):
         # The client repeats a reserve whose reply was lost, and by then its own hold may have expired.
         found_its_own_closed = self.outcome == "hold_closed" and self.op in ("reserve", "hold")
@@ -53,7 +61,7 @@ class Call(NamedTuple):
     @property
     def figure(self):
         """The amount that it stated, if any."""
-        for name in ("amount", "total", "actual", "cap"):
+        for name in ("amount", "total", "actual"):
             if self.arguments.get(name) is not None:
                 return Decimal(self.arguments[name])
         return None
@@ -66,7 +74,7 @@ class Case:
 
     @property
     def is_about_a_hold(self):
-        return self.subject not in BUDGETS and not self.subject.lstrip("-").replace(".", "").isdigit()
+        return not self.subject.lstrip("-").replace(".", "").isdigit()
 
     def violate(self, promise, text):
         self.findings.violate(promise, f"{self.subject}: {text}")
@@ -75,30 +83,39 @@ class Case:
         return [call for call in self.calls if call.op in ops and call.may_have_happened]
 
 
-def budgets_reached(tenant, also=()):
-    return {tenant}.union(*(budgets_reached(name) for name in [*also, *BUDGETS[tenant].get("also", ())]))
+def is_within_reach(budgets, call):
+    """Whether they are those that the call named, and others that links can lead to."""
+    named = {call.arguments["tenant"], *call.arguments.get("also", ())}
+    return named <= set(budgets) <= _reach(named)
 
 
-def cases(connection, folder, findings):
+def _reach(names):
+    return set(names).union(*(_reach(links_of(name)) for name in names))
+
+
+def load_journals(connection, folder, timelines, findings):
     connection.execute("SET LOCAL work_mem = '64MB'; SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off")
     connection.execute("CREATE TEMPORARY TABLE journalled (subject text, call text) ON COMMIT DROP")
     with connection.cursor().copy("COPY journalled FROM STDIN") as copy:
         for path in folder.glob("*.journal"):
             for subject, call in _read(path):
                 findings.count(call)
-                copy.write_row((subject, json.dumps(call)))
-    # The first records open the budgets, before any call is journalled.
-    [opened] = connection.execute(
-        "SELECT min(seq) FROM holdkeeper.audit WHERE extra ->> 'tenant_id' = %s", [list(BUDGETS)[-1]]
-    ).fetchone()
+                _check_answer(subject, call, findings)
+                if call.op in settings.OPS:
+                    if call.may_have_happened:
+                        timelines.add_call(call)
+                elif call.op != "balance":
+                    copy.write_row((subject, json.dumps(call)))
+
+
+def cases(connection, findings):
     with connection.cursor("evidence") as cursor:
         cursor.itersize = 5000
-        for subject, pieces in groupby(cursor.execute(_BY_SUBJECT, [opened]), itemgetter(0)):
+        for subject, pieces in groupby(cursor.execute(_BY_SUBJECT), itemgetter(0)):
             case = Case(subject, findings)
             for _, source, _, body in pieces:
                 getattr(case, source).append(json.loads(body))
             case.calls = [Call(*fields) for fields in case.calls]
-            _check_answers(case)
             yield case
 
 
@@ -118,13 +135,12 @@ def _read(path):
         yield subject, Call(*asked)
 
 
-def _check_answers(case):
-    for call in case.calls:
-        if call.outcome == "unknown_hold":
-            case.violate("on disk", f"{call.op} did not find a hold that had been acknowledged")
-        elif call.outcome == "over_budget":
-            cap, spent, held, requested = (Decimal(call.answer[name]) for name in ("cap", "spent", "held", "requested"))
-            if requested <= cap - spent - held:
-                case.violate("answers", f"refused although there was room: {call}")
-        elif call.outcome not in ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed"):
-            case.violate("answers", f"{call}")
+def _check_answer(subject, call, findings):
+    if call.outcome == "unknown_hold":
+        findings.violate("on disk", f"{subject}: {call.op} did not find a hold that had been acknowledged")
+    elif call.outcome == "over_budget":
+        cap, spent, held, requested = (Decimal(call.answer[name]) for name in ("cap", "spent", "held", "requested"))
+        if requested <= cap - spent - held:
+            findings.violate("answers", f"{subject}: refused although there was room: {call}")
+    elif call.outcome not in _OUTCOMES and (call.op, call.outcome) != ("set_budget", "invalid_input"):
+        findings.violate("answers", f"{subject}: {call}")

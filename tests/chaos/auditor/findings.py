@@ -10,11 +10,15 @@ PROMISES = {
     "5": "A change and its audit row commit together or not at all.",
     "6": "Only the database's clock decides, and it is read after locks are won.",
     "on disk": "A call that has returned is on disk.",
+    "settings": "A budget has the settings that it was given, and otherwise those of its default.",
+    "events": "Each event that is due exists exactly once, and no other does.",
     "answers": "A call gets one of its documented answers, and a true one.",
 }
 MOST_EXAMPLES = 5
 # The machine's clock may be corrected a little during a run.
 CLOCK_SLACK_SECONDS = 0.02
+# A tick is over within this time.
+TICK_SECONDS = 10
 
 
 class Findings:
@@ -36,4 +40,9 @@ class Findings:
             self.events[event] += 1
 
 
-_EVENTS = {"over_budget": "refusal for lack of room", "replayed": "replay", "unknown": "unknown outcome"}
+_EVENTS = {
+    "over_budget": "refusal for lack of room",
+    "blocked": "refusal by a block",
+    "replayed": "replay",
+    "unknown": "unknown outcome",
+}

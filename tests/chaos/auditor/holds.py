@@ -3,13 +3,11 @@
 from collections import Counter
 from decimal import Decimal
 
-from chaos.auditor.evidence import budgets_reached
+from chaos.auditor.evidence import is_within_reach
+from chaos.auditor.findings import TICK_SECONDS
 from chaos.auditor.history import History
 from chaos.auditor.leases import check_leases
 from chaos.plan import JOB_PREFIX
-
-# A read may see an expiry that its tick has not flushed yet, and a tick is over within this time.
-_TICK_SECONDS = 10
 
 
 def check_hold(case, outages):
@@ -53,9 +51,10 @@ def _check_row(case, history):
     counted = [row["budgets"], *(charge["budgets"] for charge in case.charges)]
     counted += [[record["tenant_id"], *record.get("also", ())] for record in case.records]
     for call in case.possible("reserve", "hold")[:1]:
-        due = sorted(budgets_reached(call.arguments["tenant"], call.arguments["also"]))
-        if any(sorted(budgets) != due for budgets in counted):
-            case.violate("1", f"it counts against {counted}, not {due}")
+        if any(sorted(budgets) != sorted(set(counted[0])) for budgets in counted) or not is_within_reach(
+            counted[0], call
+        ):
+            case.violate("1", f"it counts against {counted}, after {call.arguments}")
 
 
 def _check_causes(case, history):
@@ -125,7 +124,7 @@ def _check_answer(case, history, call, outages):
     if "state" not in answer:
         return
     # A plain read may see a change that is not flushed yet.
-    if call.op in ("get", "find") and any(0 < died - call.asked_at < _TICK_SECONDS for died, _ in outages):
+    if call.op in ("get", "find") and any(0 < died - call.asked_at < TICK_SECONDS for died, _ in outages):
         return
     if answer["state"] != "held" and row["state"] not in ("held", answer["state"]):
         case.violate("2", f"{call.op} was told that it is {answer['state']}, and now it is {row['state']}")
