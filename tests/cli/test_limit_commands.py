@@ -208,7 +208,7 @@ def test_hostile_names_and_labels_stay_text(ledger, url):
 @pytest.mark.parametrize(
     ("code", "said", "command"),
     [
-        (1, "There is no budget", "block compny"),
+        (1, "; create it with `holdkeeper budget set`.", "block compny"),
         (1, "There is no budget", "unblock compny"),
         (1, "There is no budget", "delete compny"),
         (1, "counts against it", "delete company"),

@@ -96,6 +96,11 @@ create budget 'team'
     }
 
 
+def test_unlimited_is_read_in_any_case_as_on_the_command_line(file):
+    file.write_text('[budgets.a]\ncap = "Unlimited"')
+    assert read_limits(file).budgets == {"a": {"cap": None}}
+
+
 def test_a_file_saved_on_windows_reads_the_same(file):
     text = LIMITS + 'label = """\nTwo\nlines"""\n'
     file.write_text(text)
@@ -186,6 +191,7 @@ def test_an_empty_or_truncated_file_prunes_nothing_unless_the_count_is_allowed(s
     assert len(tenants(ledger)) == 12
     sync(tables[0], "--prune", "--apply", "--max-deletes", 11)
     assert "is empty" in sync("# Our limits\n", "--prune", "--apply", expect=1)
+    assert "is empty" in sync("", "--apply")
     assert tenants(ledger) == ["key-0"]
 
 

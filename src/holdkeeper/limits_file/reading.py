@@ -24,6 +24,10 @@ class Limits:
     budgets: dict[str, Settings]
     defaults: dict[str, Settings]
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.budgets and not self.defaults
+
 
 def read_limits(path: Path) -> Limits:
     try:
@@ -125,10 +129,10 @@ def _amount(value: object, key: str) -> str:
 
 
 def _cap(value: object, key: str) -> str | None:
-    if value == "unlimited":
+    if str(value).lower() == "unlimited":
         return None
     if (isinstance(value, str) and not any(map(str.isdigit, value))) or value == Decimal("inf"):
-        raise InvalidInput(f'{key} must be a number or "unlimited".')
+        raise InvalidInput(f'{key} must be a number or "unlimited", not {str(value)[:_LONGEST_QUOTE]!r}.')
     return _amount(value, key)
 
 

@@ -24,6 +24,12 @@ _SPEND_SECONDS = 3600
 
 _BUDGETS = f"SELECT {BUDGET_COLUMNS}, own FROM holdkeeper.budgets"
 
+_NAMES = """
+    SELECT tenant_id AS tenant, coalesce(own ->> 'label', '') AS label FROM holdkeeper.budget
+    WHERE tenant_id > %(after)s AND tenant_id >= %(prefix)s AND starts_with(tenant_id, %(prefix)s)
+    ORDER BY tenant_id LIMIT %(limit)s
+"""
+
 _SPEND = """
     SELECT tenant_id AS tenant, trim_scale(sum(amount)) AS spent, count(*) AS charges FROM holdkeeper.charge
     WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C"
@@ -48,20 +54,14 @@ def budget_pages(
 ) -> Iterator[list[BudgetReport]]:
     """By name, in pages that are never empty. `containing` is part of the name or the label, in any case."""
     params = {"prefix": to_text(prefix, "a prefix"), "after": "", "limit": _PAGE_ROWS}
-    query = f"""{_BUDGETS} WHERE tenant > %(after)s AND tenant >= %(prefix)s AND starts_with(tenant, %(prefix)s)
-                ORDER BY tenant LIMIT %(limit)s"""
     wanted = containing.casefold()
-    # The filters are applied here, so that each query is short however few budgets match.
-    while rows := database.rows(query, params, needs="ledger"):
-        params["after"] = rows[-1]["tenant"]
-        page = [
-            _report(row)
-            for row in rows
-            if mode in (None, row["settings"]["mode"])
-            and any(wanted in text.casefold() for text in (row["tenant"], row["label"] or ""))
-        ]
-        if page:
-            yield page
+    # Names are cheap to read, and figures are not. So each query is short, however few budgets match.
+    while names := database.rows(_NAMES, params, needs="ledger"):
+        params["after"] = names[-1]["tenant"]
+        matches = [row["tenant"] for row in names if any(wanted in text.casefold() for text in row.values())]
+        query = f"{_BUDGETS} WHERE tenant = ANY (%s) AND coalesce(mode = %s::text, true) ORDER BY tenant"
+        if matches and (rows := database.rows(query, [matches, mode])):
+            yield [_report(row) for row in rows]
 
 
 def fullest_budgets(database: Database, *, containing: str = "", limit: int, offset: int = 0) -> list[BudgetReport]:

@@ -51,17 +51,18 @@ def sync(
         _print_difference(difference, apply)
     if objection:
         tell(objection, as_json)
+    elif limits.is_empty:  # as a failed export leaves it, so "No differences" alone would mislead
+        tell(f"{file} is empty: it has no budgets or defaults.", as_json)
 
 
 def _too_many_deletes(file: Path, limits: Limits, difference: syncing.Difference, most: int | None) -> str | None:
     """A file that was cut short is often valid TOML. Only the number of deletions gives it away."""
-    is_empty = not limits.budgets and not limits.defaults
     if most is None:
-        most = 0 if is_empty else _USUAL_MAX_DELETES
+        most = 0 if limits.is_empty else _USUAL_MAX_DELETES
     count = sum(change["after"] is None for change in difference.changes)
     if count <= most:
         return None
-    doubt = "is empty" if is_empty else "may be cut short"
+    doubt = "is empty" if limits.is_empty else "may be cut short"
     return f"{file} {doubt}, and --prune would delete {count}; if you mean that, add --max-deletes {count}."
 
 
