@@ -214,6 +214,17 @@ def test_nothing_new_is_linked_to_a_budget_that_was_deleted_meanwhile(ledger, ra
     assert (names(ledger, ""), ledger.defaults()) == ([], {})
 
 
+@pytest.mark.parametrize(("order", "refusal"), [(1, Conflict), (-1, UnknownTenant)], ids=["link first", "link second"])
+def test_a_default_is_not_deleted_from_under_another_that_links_to_its_follower(ledger, race, order, refusal):
+    ledger.set_default("team:", cap=10)
+    changes = [
+        lambda calls: calls.set_default("user:", cap=5, also=["team:1"]),
+        lambda calls: calls.delete_default("team:"),
+    ]
+    with pytest.raises(refusal, match="team:1"):
+        race(*changes[::order]).result()
+
+
 @pytest.fixture
 def idle_run(ledger):
     """`run:1` has spent 7 of 10, and is due for deletion."""

@@ -69,6 +69,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     ignored boolean := holdkeeper.admit(client_version);
     plan jsonb := call;
+    answer json;
 BEGIN
     CASE plan ->> 'op'
     WHEN 'set_budget' THEN
@@ -84,7 +85,13 @@ BEGIN
             plan := holdkeeper.with_pruning(plan);
         END IF;
     END CASE;
-    RETURN holdkeeper.run_plan(plan, lock_wait_ms);
+    answer := holdkeeper.run_plan(plan, lock_wait_ms);
+    IF plan ->> 'op' = 'delete_default' AND answer ->> 'status' = 'unknown_tenant' THEN
+        RETURN holdkeeper.refusal('conflict', format(
+            'Default %s cannot be deleted while another default counts against budget %s, which needs it.',
+            plan -> 'prefix', answer -> 'tenant'));
+    END IF;
+    RETURN answer;
 END $$;
 
 -- Deletes up to 500 followers that have nothing set on them, and have been idle for their default's `delete_after`.
