@@ -14,7 +14,8 @@ from support.limits_model import Entry, Limits
 from holdkeeper import Blocked, Conflict, HoldClosed, InvalidInput, Ledger, OverBudget, UnknownTenant
 from holdkeeper.testing import set_clock
 
-STEPS = 400
+LEAST_CALLS = 400
+EVENT_TYPES = {"budget.warning", "budget.refused", "credit.low"}
 AMOUNTS = decimals("7", "0", "0.000000000001", "2.26", "15", "10", "40")
 CAPS = [{period: cap} for period in ("day", "week", "month", "lifetime") for cap in (20, 100)]
 CAPS += [{"day": 20, "month": 50}, {"day": 30, "week": 30, "lifetime": 200}, {"week": 40, "month": 100}] * 3
@@ -293,8 +294,14 @@ class Books:
             self.limits.defaults[prefix] = self.limits.defaults.get(prefix, {}) | fields
 
     def delete_default(self):
-        prefix = self.choose(PREFIXES)
-        assert self.call(None, "delete_default", prefix) == (self.limits.defaults.pop(prefix, None) is not None)
+        defaults, prefix = self.limits.defaults, self.choose(PREFIXES)
+        deleted = defaults.pop(prefix, None)
+        links = [link for settings in defaults.values() for link in settings.get("also", ())]
+        if self.unknown_among(links):
+            self.call(Conflict, "delete_default", prefix)
+            defaults[prefix] = deleted
+        else:
+            assert self.call(None, "delete_default", prefix) == bool(deleted)
 
     def must_stay(self, name):
         credit = self.limits.caps(name)[0]
@@ -398,11 +405,10 @@ def test_the_ledger_agrees_with_the_model(url, seed):
     with Ledger(url, timeout=60) as ledger:
         books = Books(ledger, seed, has_sweeper=seed % 2)
         try:
-            for _ in range(STEPS):
+            while len(books.log) < LEAST_CALLS or {type for _, type, *_ in books.limits.events} != EVENT_TYPES:
                 books.step()
                 books.compare_budgets()
                 books.compare_tables()
         finally:
             print(*books.log, sep="\n")  # shown after a failure
     assert problems(url) == []
-    assert {type for _, type, *_ in books.limits.events} == {"budget.warning", "budget.refused", "credit.low"}
