@@ -1,5 +1,6 @@
 """Defaults by prefix, their followers, and deleting budgets."""
 
+import secrets
 import threading
 from collections import Counter
 from datetime import timedelta
@@ -9,6 +10,7 @@ from psycopg import IsolationLevel
 from psycopg.errors import SerializationFailure
 from support import sql
 from support.books import SqlCaller, figures, problems, spend, utc
+from support.limits import sync
 
 from holdkeeper import Blocked, Conflict, InvalidInput, Ledger, OverBudget, UnknownTenant
 from holdkeeper.testing import set_clock
@@ -109,6 +111,14 @@ def test_a_budget_that_was_there_before_the_default_does_not_follow_it(ledger):
     assert spend(ledger, 1, "team:1").also == ()
 
 
+def test_an_old_snapshot_cannot_give_a_name_the_default_that_a_longer_one_has_replaced(ledger, connect):
+    connection = connect(IsolationLevel.REPEATABLE_READ)
+    connection.execute("SELECT FROM holdkeeper.budgets")
+    ledger.set_default("user:guest:", cap=1, mode="blocked")
+    with pytest.raises(SerializationFailure):
+        SqlCaller(connection).reserve("user:guest:1", 1, ttl=60)
+
+
 def test_an_old_snapshot_cannot_reserve_under_a_default_that_has_changed(ledger, connect):
     spend(ledger, 1, "user:1")
     connection = connect(IsolationLevel.REPEATABLE_READ)
@@ -204,3 +214,37 @@ def test_only_followers_that_are_idle_and_have_nothing_set_on_them_are_deleted(l
     assert list(caps(ledger, "run:")) == ["run:labelled", "run:open", "run:parent", "run:used"]
     with pytest.raises(OverBudget):  # its deletion gave it no second allowance
         ledger.reserve("run:idle", 1, ttl=60)
+
+
+def test_a_follower_deleted_after_its_default_changed_zone_dates_a_late_cost_as_its_records_do(ledger, url):
+    hold = ledger.reserve("user:1", 1, ttl=60)
+    ledger.set_default("user:", timezone="Pacific/Auckland")
+    ledger.delete_budget("user:1")
+    ledger.settle(hold.id, 1)
+    assert problems(url) == []
+
+
+def test_a_budget_that_is_not_to_be_prepaid_needs_a_cap_under_a_prepaid_default(ledger):
+    ledger.set_default("wallet:", prepaid=True)
+    with pytest.raises(InvalidInput, match="needs a cap"):
+        ledger.set_budget("wallet:1", prepaid=False)
+    assert ledger.set_budget("wallet:1", prepaid=False, cap=5).available == 5
+
+
+def test_a_name_that_is_far_too_long_is_refused_as_any_bad_name_is(ledger):
+    name = secrets.token_hex(4000)
+    with pytest.raises(InvalidInput, match="1 to 255 characters"):
+        ledger.set_budget(name, cap=1)
+    assert not ledger.delete_budget(name)
+
+
+def test_an_empty_set_of_caps_is_not_taken_for_no_limit(url):
+    assert sync(url, budgets={"acme": {"caps": {}}})["status"] == "invalid_input"
+
+
+def test_a_dry_run_names_the_credit_that_would_stop_a_prune(ledger, url):
+    sync(url, budgets={"wallet": {"prepaid": True}})
+    ledger.grant("wallet", 5)
+    preview = sync(url, prune=True, dry_run=True)
+    assert preview["status"] == "conflict"
+    assert preview == sync(url, prune=True)

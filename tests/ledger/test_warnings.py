@@ -3,6 +3,8 @@
 from contextlib import suppress
 
 import pytest
+from psycopg import IsolationLevel
+from psycopg.errors import SerializationFailure
 from support.books import spend, utc
 from support.limits import events
 
@@ -116,3 +118,16 @@ def test_an_event_is_rolled_back_with_its_cause_and_is_then_still_due(ledger, ur
     assert events(url) == []
     ledger.adjust("acme", 85)
     assert events(url, "spent") == [(WARNING, "acme", "85")]
+
+
+def test_an_old_snapshot_cannot_grant_without_arming_a_refusal_that_it_has_not_seen(ledger, url, connect):
+    ledger.set_budget("wallet", prepaid=True, warn_below=5)
+    connection = connect(IsolationLevel.REPEATABLE_READ)
+    connection.execute("SELECT FROM holdkeeper.budgets")
+    try_twice(ledger, "wallet", 9)
+    with pytest.raises(SerializationFailure):
+        ledger.using(connection).grant("wallet", 2)
+    connection.rollback()
+    ledger.grant("wallet", 2)
+    try_twice(ledger, "wallet", 9)
+    assert events(url) == [(REFUSED, "wallet")] * 2

@@ -213,3 +213,12 @@ def test_an_upgrade_names_the_hosts_object_that_is_in_its_way_and_then_says_that
         migrated(site.owner)
     sql(site.owner, "DROP VIEW my_links")
     assert holdkeeper(site.owner, "migrate").stdout.startswith("Upgraded the ledger from schema version 1 to")
+
+
+def test_a_budget_that_is_moved_under_a_default_takes_the_fields_that_were_never_set_on_it(ledger):
+    tenant = next(old.tenant for old in ledger.budgets() if (old.prepaid, old.timezone, old.also) == (False, "UTC", ()))
+    ledger.set_budget("everyone", cap=100)
+    ledger.set_default(tenant, cap=5, timezone="Asia/Tokyo", also=["everyone"])
+    ledger.set_budget(tenant, unset=["caps"])
+    moved = ledger.budgets(tenant)[0]
+    assert (moved.balance.cap, moved.timezone, moved.also) == (5, "Asia/Tokyo", ("everyone",))

@@ -26,7 +26,8 @@ BEGIN
     CASE field
     WHEN 'cap', 'warn_below' THEN RETURN holdkeeper.amount_problem(field, coalesce(holdkeeper.to_number(value), 0));
     WHEN 'period' THEN RETURN holdkeeper.period_problem(value #>> '{}');
-    WHEN 'caps' THEN RETURN CASE WHEN kind <> 'object' THEN 'caps must give an amount for each period.' ELSE (
+    WHEN 'caps' THEN RETURN CASE
+        WHEN kind <> 'object' OR value = '{}' THEN 'caps must give an amount for each period.' ELSE (
         SELECT min(coalesce('caps: ' || holdkeeper.period_problem(key), holdkeeper.field_problem('cap', amount, false)))
         FROM jsonb_each(value) caps(key, amount)) END;
     WHEN 'timezone' THEN RETURN holdkeeper.timezone_problem(coalesce(value #>> '{}', ''));

@@ -41,6 +41,8 @@ BEGIN
         INSERT INTO holdkeeper.budget_default (prefix, settings, version, is_synced)
         VALUES (name, new, gen_random_uuid(), is_sync)
         ON CONFLICT (prefix) DO UPDATE SET settings = excluded.settings, version = excluded.version;
+        -- An old snapshot cannot see a new default. Writing the shorter ones makes its calls fail, not use one of them.
+        UPDATE holdkeeper.budget_default SET version = version WHERE old IS NULL AND starts_with(name, prefix);
     END IF;
     INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, prefix, budget)
     VALUES (holdkeeper.clock(), CASE WHEN new IS NULL THEN 'default_deleted' ELSE 'default_set' END,
@@ -81,14 +83,15 @@ BEGIN
         PERFORM holdkeeper.spare_if_blocked(old.own) WHERE is_sync;
         RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
     END IF;
+    PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.name_problem('tenant', name)));
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
-    PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, coalesce(
-        holdkeeper.name_problem('tenant', name),
-        holdkeeper.settings_problem(given, new.settings, NOT old.defined, false))));
+    PERFORM holdkeeper.give_up(holdkeeper.invalid(
+        subject, holdkeeper.settings_problem(given, new.settings, NOT old.defined, false)));
     new.own := holdkeeper.with_fields(old.own, given, new.settings);
     new.defined := old.defined;
     new := holdkeeper.resolved(new);
-    PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.needs_cap(NOT new.defined)));
+    PERFORM holdkeeper.give_up(holdkeeper.invalid(
+        subject, holdkeeper.needs_cap(NOT new.defined OR (new.prepaid AND given -> 'prepaid' = 'false'))));
     new.is_synced := old.is_synced OR (is_sync AND (NOT old.defined OR old.own = '{}'));
     RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
 END $$;
@@ -141,7 +144,9 @@ BEGIN
     ON CONFLICT (tenant_id) DO UPDATE SET
         own = excluded.own, follows = excluded.follows, default_version = excluded.default_version,
         settings = excluded.settings, is_synced = excluded.is_synced, defined = excluded.defined,
-        prepaid = excluded.prepaid, timezone = excluded.timezone, also = excluded.also, mode = excluded.mode,
+        prepaid = excluded.prepaid, also = excluded.also, mode = excluded.mode,
+        -- A deleted budget's late costs are dated in the last zone that its audit records name.
+        timezone = CASE WHEN excluded.defined THEN excluded.timezone ELSE stored.timezone END,
         current_until = '-infinity', used_at = at;
 END $$;
 
@@ -151,6 +156,13 @@ BEGIN
     budget := holdkeeper.as_of(budget, at, false);
     RETURN budget.prepaid AND budget.cap > budget.spent;
 END $$;
+
+-- NULL unless the change from `stored` to `new` would drop credit.
+CREATE OR REPLACE FUNCTION holdkeeper.credit_refusal(stored holdkeeper.budget, new holdkeeper.budget, at timestamptz)
+RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN NOT new.prepaid AND holdkeeper.has_credit(stored, at) THEN holdkeeper.refusal('conflict', format(
+        'Budget %s has credit; take that back with a negative grant first.', to_json(new.tenant_id))) END
+$$;
 
 -- Locks the plan's budgets, sees that they are as it found them, and stores it.
 CREATE OR REPLACE FUNCTION holdkeeper.save_plan(plan holdkeeper.planned_budget[], actor text, lock_wait_ms integer)
@@ -169,12 +181,10 @@ BEGIN
         FROM (SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked)) missing(name);
     END IF;
     at := holdkeeper.clock();
-    PERFORM holdkeeper.give_up(CASE
-        WHEN (stored).own <> (old).own THEN holdkeeper.refusal('busy', NULL)
-        -- A grant may have come since, too.
-        WHEN NOT (new).prepaid AND holdkeeper.has_credit(stored, at) THEN holdkeeper.refusal('conflict', format(
-            'Budget %s has credit; take that back with a negative grant first.', to_json((new).tenant_id))) END)
-    FROM unnest(plan), LATERAL (SELECT budget FROM holdkeeper.budget WHERE tenant_id = (new).tenant_id OFFSET 0) now(stored)
+    PERFORM holdkeeper.give_up(CASE WHEN (stored).own <> (old).own THEN holdkeeper.refusal('busy', NULL)
+                                    ELSE holdkeeper.credit_refusal(stored, new, at) END)
+    FROM unnest(plan),
+         LATERAL (SELECT budget FROM holdkeeper.budget WHERE tenant_id = (new).tenant_id OFFSET 0) now(stored)
     WHERE (stored).own <> (old).own OR (stored).prepaid OR (old).prepaid;
     PERFORM holdkeeper.save_settings(ARRAY(SELECT new FROM unnest(plan)), actor, at);
     -- New settings can make an event due. For many budgets that would keep them locked too long, so it awaits their use.
@@ -206,7 +216,10 @@ BEGIN
         SELECT holdkeeper.difference('budget', (new).tenant_id, CASE WHEN (old).defined THEN (old).own END,
                                      CASE WHEN (new).defined THEN (new).own END)
         FROM unnest(plan) ORDER BY (new).tenant_id));
-    IF plan <> '{}' AND NOT coalesce((call -> 'dry_run')::boolean, false) THEN
+    IF (call -> 'dry_run')::boolean THEN
+        PERFORM holdkeeper.give_up(holdkeeper.credit_refusal(old, new, holdkeeper.clock()))
+        FROM unnest(plan) WHERE (old).prepaid;
+    ELSIF plan <> '{}' THEN
         PERFORM holdkeeper.save_plan(plan, call ->> 'actor', CASE WHEN is_sync THEN 150 ELSE lock_wait_ms END);
     END IF;
     RETURN differences;

@@ -9,7 +9,8 @@ DECLARE
     blocker text;
 BEGIN
     INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
-    VALUES (call ->> 'op', coalesce(call ->> 'tenant', ''), call ->> 'reference', holdkeeper.clock()) ON CONFLICT DO NOTHING;
+    VALUES (call ->> 'op', coalesce(left(call ->> 'tenant', 255), ''), call ->> 'reference', holdkeeper.clock())
+    ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN json_build_object('status', 'replayed', 'changes', '[]'::json, 'kept', '[]'::json);
     END IF;

@@ -33,6 +33,8 @@ BEGIN
     THEN
         PERFORM holdkeeper.add_event('budget.refused', budget, at, jsonb_build_object(
             'requested', holdkeeper.amount_text(requested), 'observed', is_observed));
+        -- A grant from an older snapshot would not see the mark to clear it. This write makes that grant fail.
+        UPDATE holdkeeper.budget stored SET used_at = at WHERE tenant_id = budget.tenant_id AND prepaid;
     END IF;
 END $$;
 

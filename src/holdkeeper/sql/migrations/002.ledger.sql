@@ -89,10 +89,13 @@ ALTER TABLE holdkeeper.budget
     ADD current_until   timestamptz NOT NULL DEFAULT '-infinity';
 
 -- Writing every row also fails any call from a snapshot that is older than this migration.
+-- UTC and no links are what version 1 gave a budget unasked, so they are not its own, and a default can replace them.
 UPDATE holdkeeper.budget SET (own, settings) = (
     SELECT CASE WHEN defined THEN named ELSE '{}' END,
-           CASE WHEN defined THEN '{"caps": {"lifetime": "0"}, "prepaid": false, "mode": "enforce"}' || named ELSE '{}' END
-    FROM (SELECT jsonb_build_object('timezone', timezone, 'also', also)
+           CASE WHEN NOT defined THEN '{}' ELSE
+               '{"caps": {"lifetime": "0"}, "prepaid": false, "mode": "enforce", "timezone": "UTC", "also": []}'
+               || named END
+    FROM (SELECT jsonb_strip_nulls(jsonb_build_object('timezone', nullif(timezone, 'UTC'), 'also', nullif(also, '{}')))
                  || CASE WHEN prepaid THEN '{"prepaid": true}'
                          ELSE jsonb_build_object('caps', jsonb_build_object(period, trim_scale(cap)::text)) END
          ) version_1(named));
