@@ -4,8 +4,8 @@
 DO $$
 DECLARE
     -- These run with the owner's rights.
-    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, balance_of, apply_verdicts,
-        try_verdicts, flush}';
+    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, balance_of,
+        apply_verdicts, try_verdicts, flush}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
@@ -25,8 +25,8 @@ DECLARE
         '{clock, reserved, net_cost, is_covered, local_day, available, room, in_period, day_start, reach,
         links_of, stored_budget, as_of, resolved, in_force, with_settings, default_for, version_of_default,
         has_current_settings, summed_cap, with_caps, under_cap, caps_of, cap_json, balance_json, settings_record,
-        default_record,
-        allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog, count_lapsed}';
+        default_record, allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog,
+        count_lapsed}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;

@@ -14,7 +14,8 @@ WITH latest AS (
 ), caps AS (
     SELECT name, cap.period, coalesce(cap.cap, 'Infinity') AS own,
            CASE WHEN (budget).prepaid THEN 0
-                ELSE coalesce(recorded -> 'caps' ->> cap.period, recorded ->> 'cap_usd', 'Infinity')::numeric END AS set_to,
+                ELSE coalesce(recorded -> 'caps' ->> cap.period, recorded ->> 'cap_usd', 'Infinity')::numeric
+           END AS set_to,
            (budget).prepaid, coalesce(sum(amount), 0) AS granted
     FROM compared CROSS JOIN holdkeeper.caps_of(budget) cap LEFT JOIN grants
       ON tenant = name AND is_credit = (budget).prepaid

@@ -11,6 +11,7 @@ WITH receipted(op, kind, word) AS (
     FROM holdkeeper.records JOIN receipted ON receipted.kind = replace(records.kind, 'cap_raised', 'credit_granted')
 )
 SELECT tenant, format('has %s receipt for the %s at %s',
-                      CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost the' END, word, holdkeeper.time_text(at))
+                      CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost the' END,
+                      word, holdkeeper.time_text(at))
 FROM both_sides GROUP BY tenant, word, hold_id, at, CASE WHEN word <> 'refund' THEN amount END
 HAVING sum(copies) < 0 OR (sum(copies) > 0 AND word <> 'refund')

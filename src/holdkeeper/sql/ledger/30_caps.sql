@@ -1,7 +1,7 @@
 -- A budget's caps: their periods, and what they have available.
 --
--- Its row has the cap with the least available in the columns cap, spent, period, first_day and end_day, and any others in
--- other_caps. A charge adds the same to them all, so it cannot change which that is, and a plain call touches no other.
+-- The columns cap, spent, period, first_day and end_day hold the cap with the least available; other_caps holds the
+-- rest. A charge adds the same to every cap, so that one stays the tightest, and a plain call needs only the columns.
 
 DROP TYPE IF EXISTS holdkeeper.period_cap CASCADE;
 CREATE TYPE holdkeeper.period_cap AS (
@@ -26,7 +26,7 @@ $$;
 CREATE OR REPLACE FUNCTION holdkeeper.quarter_of(at timestamptz) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE AS $$ SELECT date_bin('15 minutes', at, 'epoch') $$;
 
--- Neither a block nor a cap of 0 allows even a hold of 0, or what a negative adjustment has given back.
+-- A block or a cap of 0 refuses every hold: even one of 0, and even when a negative adjustment has left room.
 CREATE OR REPLACE FUNCTION holdkeeper.allows_nothing(budget holdkeeper.budget) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT budget.mode = 'blocked' OR (budget.cap = 0 AND NOT budget.prepaid) $$;
 
@@ -54,7 +54,7 @@ BEGIN
     END IF;
 END $$;
 
--- The budget as one of its caps sees it.
+-- The budget as if this were its only cap.
 CREATE OR REPLACE FUNCTION holdkeeper.under_cap(INOUT budget holdkeeper.budget, cap holdkeeper.period_cap)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -71,13 +71,14 @@ CREATE OR REPLACE FUNCTION holdkeeper.with_caps(INOUT budget holdkeeper.budget, 
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     tightest CONSTANT holdkeeper.period_cap := (
-        SELECT c FROM unnest(caps) c ORDER BY c.cap = 0 DESC, c.cap - c.spent, c.end_day DESC, c.first_day, c.period LIMIT 1);
+        SELECT c FROM unnest(caps) c
+        ORDER BY c.cap = 0 DESC, c.cap - c.spent, c.end_day DESC, c.first_day, c.period LIMIT 1);
 BEGIN
     budget := holdkeeper.under_cap(budget, tightest);
     budget.other_caps := (
         SELECT jsonb_agg(to_jsonb(c) || jsonb_build_object('spent', c.spent - tightest.spent) ORDER BY c.period)
         FROM unnest(caps) c WHERE c.period <> tightest.period);
-    -- Any of its events may be due now.
+    -- With other caps any event may be due, so the next look for events must not be skipped.
     budget.warn_from := CASE WHEN budget.settings ?| '{warn_at, warn_below}' THEN '-Infinity'::numeric END;
 END $$;
 

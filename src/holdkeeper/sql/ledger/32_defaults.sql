@@ -37,12 +37,12 @@ BEGIN
     SELECT * INTO budget FROM holdkeeper.budget stored WHERE tenant_id = tenant;
     IF NOT FOUND THEN
         SELECT tenant, false, false, 0, '{}', '{}', 'UTC', false
-        INTO budget.tenant_id, budget.defined, budget.prepaid, budget.held, budget.own, budget.settings, budget.timezone,
-             budget.is_synced;
+        INTO budget.tenant_id, budget.defined, budget.prepaid, budget.held, budget.own, budget.settings,
+             budget.timezone, budget.is_synced;
     END IF;
 END $$;
 
--- The budget under these settings, which are all that are in force. With none, it is unknown, and only totals its holds.
+-- The budget with its columns filled from these complete settings. With none it is unknown, and only totals its holds.
 CREATE OR REPLACE FUNCTION holdkeeper.with_settings(INOUT budget holdkeeper.budget, settings jsonb)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -55,7 +55,8 @@ BEGIN
     budget.current_until := '-infinity';
 END $$;
 
--- What is in force, given the fields that are `named`: all but a label, with nothing for those that mean "none".
+-- The complete settings, from the fields that are `named` and the built-in values. It leaves out the label,
+-- delete_after and warnings that are switched off. Empty if there are no caps and it is not prepaid.
 CREATE OR REPLACE FUNCTION holdkeeper.in_force(named jsonb, is_prepaid boolean) RETURNS jsonb
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN is_prepaid OR named ? 'caps' THEN
@@ -67,7 +68,7 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- The budget with the settings that its `own` and its default give it now. It keeps its default for as long as that
--- exists. It looks for one only when it is new, or could not do without.
+-- exists. It looks for another only when it is new, or has neither caps nor credit of its own.
 CREATE OR REPLACE FUNCTION holdkeeper.resolved(INOUT budget holdkeeper.budget)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -133,7 +134,7 @@ BEGIN
 END $$;
 
 -- A snapshot that is older than a default's last change must not reserve under it. Above READ COMMITTED, locking a row
--- that has changed fails, and nothing here needs the lock itself.
+-- that has changed fails. Only that failure is wanted, so the exception gives the locks back at once.
 CREATE OR REPLACE FUNCTION holdkeeper.fail_if_defaults_changed() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -92,5 +92,6 @@ BEGIN
     RETURN coalesce(
         (SELECT 'budget ' || to_json(name) FROM holdkeeper.members_of(parent)
          WHERE NOT planned ? name OR planned -> name ? parent LIMIT 1),
-        (SELECT 'default ' || to_json(prefix) FROM holdkeeper.budget_default WHERE settings -> 'also' ? parent LIMIT 1));
+        (SELECT 'default ' || to_json(prefix) FROM holdkeeper.budget_default
+         WHERE settings -> 'also' ? parent LIMIT 1));
 END $$;

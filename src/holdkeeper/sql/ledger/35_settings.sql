@@ -44,7 +44,8 @@ BEGIN
         THEN 'warn_at must be a list of at most 10 percentages, each from 0.01 to 1000.' END;
     WHEN 'delete_after' THEN RETURN CASE
         WHEN NOT is_default THEN 'delete_after can be set only on a default.'
-        WHEN holdkeeper.to_number(value) NOT BETWEEN 1 AND 3650 * 86400 THEN 'delete_after must be from 1 second to 10 years.' END;
+        WHEN holdkeeper.to_number(value) NOT BETWEEN 1 AND 3650 * 86400
+            THEN 'delete_after must be from 1 second to 10 years.' END;
     WHEN 'unset' THEN RETURN CASE WHEN NOT holdkeeper.is_list_of_text(value) OR NOT value <@
         '["caps", "timezone", "also", "mode", "label", "warn_at", "warn_below", "delete_after"]'
         THEN 'unset can name caps, timezone, also, mode, label, warn_at, warn_below and delete_after.' END;
@@ -57,20 +58,23 @@ CREATE OR REPLACE FUNCTION holdkeeper.settings_problem(given jsonb, current json
 RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     was_prepaid CONSTANT boolean := coalesce(current -> 'prepaid' = 'true', false);
-    is_prepaid CONSTANT boolean := coalesce(given -> 'prepaid' = 'true', was_prepaid AND NOT (is_new AND given ?| '{cap, caps}'));
+    is_prepaid CONSTANT boolean := coalesce(
+        given -> 'prepaid' = 'true', was_prepaid AND NOT (is_new AND given ?| '{cap, caps}'));
 BEGIN
     IF jsonb_typeof(given) <> 'object' THEN
         RETURN 'its settings must be fields with values.';
     END IF;
     RETURN coalesce((SELECT min(holdkeeper.field_problem(key, value, is_default)) FROM jsonb_each(given)), CASE
         WHEN NOT is_new AND is_prepaid <> was_prepaid THEN 'prepaid cannot be changed once a budget exists.'
-        WHEN is_prepaid AND given ?| '{cap, caps}' THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
+        WHEN is_prepaid AND given ?| '{cap, caps}'
+            THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
         WHEN is_prepaid AND given ->> 'period' <> 'lifetime' THEN 'period must be lifetime for a prepaid budget.'
         WHEN NOT is_prepaid AND given -> 'warn_below' <> 'null' THEN 'warn_below is for a prepaid budget; use warn_at.'
         WHEN given ? 'caps' AND given ?| '{cap, period}' THEN 'give either caps, or cap and period.'
         WHEN (given ? 'cap') <> (given ? 'period') AND (SELECT count(*) > 1 FROM jsonb_object_keys(current -> 'caps'))
             THEN 'it has several caps, so give them all as caps, or give both cap and period to keep just one.'
-        WHEN given -> 'unset' ?| ARRAY(SELECT regexp_replace(key, '^(cap|period)$', 'caps') FROM jsonb_object_keys(given) key)
+        WHEN given -> 'unset' ?| ARRAY(
+                SELECT regexp_replace(key, '^(cap|period)$', 'caps') FROM jsonb_object_keys(given) key)
             THEN 'a field cannot be both set and unset.'
     END);
 END $$;
@@ -109,8 +113,8 @@ BEGIN
         SELECT coalesce(jsonb_object_agg(key, CASE key
             WHEN 'also' THEN to_jsonb(ARRAY(SELECT DISTINCT jsonb_array_elements_text(value) COLLATE "C" ORDER BY 1))
             WHEN 'warn_at' THEN to_jsonb(ARRAY(
-                SELECT DISTINCT holdkeeper.rounded(holdkeeper.to_number(percent)) FROM jsonb_array_elements(value) percent
-                ORDER BY 1)::text[])
+                SELECT DISTINCT holdkeeper.rounded(holdkeeper.to_number(percent))
+                FROM jsonb_array_elements(value) percent ORDER BY 1)::text[])
             WHEN 'warn_below' THEN holdkeeper.amount_json(value)
             WHEN 'delete_after' THEN to_jsonb(round(holdkeeper.to_number(value)))
             ELSE value END), '{}')
@@ -148,7 +152,8 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.default_record(settings jsonb) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT holdkeeper.settings_record(
-        holdkeeper.in_force(settings, settings ? 'prepaid') || jsonb_build_object('delete_after', settings -> 'delete_after'),
+        holdkeeper.in_force(settings, settings ? 'prepaid')
+            || jsonb_build_object('delete_after', settings -> 'delete_after'),
         NULL, NULL)
 $$;
 

@@ -1,5 +1,6 @@
 -- Changing settings. Every such call is a plan: settings for some budgets and defaults, with null to delete one. It is
--- worked out and checked with no budget locked, and then stored in a few statements, so even a large one holds up no call.
+-- worked out and checked with no budget locked, and then stored in a few statements, so even a large one holds up
+-- no call.
 
 -- Ends the plan with this answer, and takes back its writes and locks. NULL does nothing.
 CREATE OR REPLACE FUNCTION holdkeeper.give_up(answer json) RETURNS void
@@ -101,7 +102,8 @@ CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     planned CONSTANT jsonb := (
-        SELECT coalesce(jsonb_object_agg((new).tenant_id, CASE WHEN (new).defined THEN (new).settings -> 'also' END), '{}')
+        SELECT coalesce(
+            jsonb_object_agg((new).tenant_id, CASE WHEN (new).defined THEN (new).settings -> 'also' END), '{}')
         FROM unnest(plan));
     step holdkeeper.planned_budget;
     subject text;
@@ -123,8 +125,8 @@ BEGIN
     END LOOP;
     FOR followed IN SELECT * FROM holdkeeper.budget_default WHERE has_new_links AND settings -> 'also' <> '[]' LOOP
         PERFORM holdkeeper.give_up(refusal) FROM holdkeeper.links_refusal(
-            'Default ' || to_json(followed.prefix), ARRAY(SELECT jsonb_array_elements_text(followed.settings -> 'also')),
-            planned) refusal
+            'Default ' || to_json(followed.prefix),
+            ARRAY(SELECT jsonb_array_elements_text(followed.settings -> 'also')), planned) refusal
         WHERE has_new_defaults OR refusal ->> 'status' <> 'unknown_tenant';
     END LOOP;
 END $$;
@@ -187,7 +189,8 @@ BEGIN
          LATERAL (SELECT budget FROM holdkeeper.budget WHERE tenant_id = (new).tenant_id OFFSET 0) now(stored)
     WHERE (stored).own <> (old).own OR (stored).prepaid OR (old).prepaid;
     PERFORM holdkeeper.save_settings(ARRAY(SELECT new FROM unnest(plan)), actor, at);
-    -- New settings can make an event due. For many budgets that would keep them locked too long, so it awaits their use.
+    -- New settings can make an event due. Looking at many budgets would keep them locked too long, so in a large plan
+    -- each gets its event at its next use.
     IF cardinality(names) <= 200 THEN
         PERFORM holdkeeper.bring_up_to_date(budget, at, false) FROM holdkeeper.budget WHERE tenant_id = ANY (names);
     END IF;
@@ -205,8 +208,8 @@ BEGIN
     IF is_sync OR call ? 'defaults' THEN
         PERFORM holdkeeper.lock_links();
         changed_defaults := array_remove(ARRAY(
-            SELECT holdkeeper.change_default(key, value, call ->> 'actor', is_sync) FROM jsonb_each(call -> 'defaults')),
-            NULL);
+            SELECT holdkeeper.change_default(key, value, call ->> 'actor', is_sync)
+            FROM jsonb_each(call -> 'defaults')), NULL);
     END IF;
     plan := ARRAY(SELECT step FROM jsonb_each(call -> 'budgets'), holdkeeper.plan_budget(key, value, is_sync) step
                   WHERE (step.new).tenant_id IS NOT NULL);
@@ -225,8 +228,9 @@ BEGIN
     RETURN differences;
 END $$;
 
--- Nothing can count against a name that is neither a budget nor under a default. So its links close no cycle, and many
--- such budgets can be made at once, so long as nobody changes or deletes what they link to.
+-- Takes the lock on links that this step needs: none if it adds no link, and otherwise usually the exclusive one.
+-- A new budget that nothing counts against cannot close a cycle. It takes a shared lock, which keeps others from
+-- changing or deleting what it links to, while many such budgets are made at once.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_links_for(step holdkeeper.planned_budget) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,7 +1,7 @@
 -- The calls on settings, each as a plan.
 
--- Runs a plan, and answers with its `changes`. The call's `reference` makes a retry harmless, even after a later change.
--- It waits `lock_wait_ms` for budgets, and hardly at all for anything else.
+-- Runs a plan, and answers with its `changes`. The call's `reference` makes a retry harmless, even after a later
+-- change. It waits `lock_wait_ms` for budgets, and hardly at all for anything else.
 CREATE OR REPLACE FUNCTION holdkeeper.run_plan(call jsonb, lock_wait_ms integer) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
 DECLARE
@@ -38,10 +38,12 @@ LANGUAGE sql STABLE AS $$
         SELECT 'default', prefix, settings ->> 'mode' IS NOT DISTINCT FROM 'blocked'
         FROM holdkeeper.budget_default WHERE is_synced AND NOT call -> 'defaults' ? prefix)
     SELECT call || jsonb_build_object(
-        'budgets', coalesce(jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'budget' AND NOT is_blocked), '{}')
-                   || (call -> 'budgets'),
-        'defaults', coalesce(jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'default' AND NOT is_blocked), '{}')
-                    || (call -> 'defaults'),
+        'budgets', coalesce(
+            jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'budget' AND NOT is_blocked), '{}')
+            || (call -> 'budgets'),
+        'defaults', coalesce(
+            jsonb_object_agg(name, 'null'::jsonb) FILTER (WHERE kind = 'default' AND NOT is_blocked), '{}')
+            || (call -> 'defaults'),
         'kept', coalesce(jsonb_agg(jsonb_build_object('kind', kind, 'name', name) ORDER BY kind, name)
                          FILTER (WHERE is_blocked), '[]'))
     FROM gone
@@ -128,5 +130,6 @@ CREATE OR REPLACE FUNCTION holdkeeper.is_idle(budget holdkeeper.budget, default_
 RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN budget.own = '{}' AND budget.held = 0
                  AND budget.used_at <= now - (default_settings ->> 'delete_after')::double precision * interval '1 s'
-                THEN holdkeeper.some_member(budget.tenant_id, '{}') IS NULL AND NOT holdkeeper.has_credit(budget, now) END
+                THEN holdkeeper.some_member(budget.tenant_id, '{}') IS NULL
+                     AND NOT holdkeeper.has_credit(budget, now) END
 $$;

@@ -78,14 +78,15 @@ BEGIN
     END IF;
     PERFORM holdkeeper.save_receipt(call, names[1], at);
     decision.change := holdkeeper.change_of(call, CASE
-        WHEN call.op = 'adjust' THEN 'spend_adjusted' WHEN own_budget.prepaid THEN 'credit_granted' ELSE 'cap_raised' END,
+        WHEN call.op = 'adjust' THEN 'spend_adjusted'
+        WHEN own_budget.prepaid THEN 'credit_granted' ELSE 'cap_raised' END,
         names, NULL, NULL);
     decision.answer := holdkeeper.answer(
         'ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.with_each_cap_changed(own_budget, decision.change)));
     RETURN decision;
 END $$;
 
--- NULL if each of the budgets has room, or only observes. One that was deleted under an open hold has none to give.
+-- NULL if each of the budgets has room, or only observes. A budget deleted since the hold began has no room.
 CREATE OR REPLACE FUNCTION holdkeeper.refusal_for_room(
     budgets holdkeeper.budget[], amount numeric, hold holdkeeper.hold, at timestamptz
 ) RETURNS json LANGUAGE plpgsql AS $$

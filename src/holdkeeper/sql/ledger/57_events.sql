@@ -38,7 +38,7 @@ BEGIN
     END IF;
 END $$;
 
--- A prepaid budget has no periods, so its refusals are news again after each grant.
+-- A prepaid budget has no periods, so its first refusal after each grant is an event.
 CREATE OR REPLACE FUNCTION holdkeeper.forget_refusals(tenant text) RETURNS void
 LANGUAGE sql AS $$
     DELETE FROM holdkeeper.event_mark WHERE tenant_id = tenant AND subject IN ('lifetime refused', 'lifetime observed')
@@ -100,7 +100,8 @@ DECLARE
 BEGIN
     FOR under IN SELECT * FROM holdkeeper.caps_of(budget) WHERE cap > 0 ORDER BY end_day, period LOOP
         FOR percent IN SELECT jsonb_array_elements_text(budget.settings -> 'warn_at') LOOP
-            until_next := least(until_next, holdkeeper.warn_of_percent(holdkeeper.under_cap(budget, under), percent, at));
+            until_next := least(
+                until_next, holdkeeper.warn_of_percent(holdkeeper.under_cap(budget, under), percent, at));
         END LOOP;
     END LOOP;
     IF budget.settings ? 'warn_below' THEN

@@ -51,7 +51,8 @@ BEGIN
     call.actor := 'insert';
     FOR hold IN SELECT * FROM inserted WHERE by_hand AND state = 'held' LOOP
         call.amount := hold.estimated_usd;
-        changes := array_append(changes, holdkeeper.change_of(call, 'hold_reserved', hold.tenant_id || hold.also, NULL, hold));
+        changes := array_append(
+            changes, holdkeeper.change_of(call, 'hold_reserved', hold.tenant_id || hold.also, NULL, hold));
         IF cardinality(changes) = 1000 THEN
             PERFORM holdkeeper.post_all(changes, holdkeeper.clock());
             changes := '{}';
@@ -81,7 +82,7 @@ BEGIN
     PERFORM holdkeeper.save_changes(changes, locked, names, at);
 END $$;
 
--- The setting spares the ledger's own inserts the call.
+-- Only an insert by hand turns this setting on, so the ledger's own inserts skip the trigger.
 CREATE OR REPLACE TRIGGER count_inserted_holds AFTER INSERT ON holdkeeper.hold
     REFERENCING NEW TABLE AS inserted FOR EACH STATEMENT
     WHEN (current_setting('holdkeeper.has_inserted_by_hand', true) = 'on')
