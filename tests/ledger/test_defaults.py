@@ -248,3 +248,8 @@ def test_a_dry_run_names_the_credit_that_would_stop_a_prune(ledger, url):
     preview = sync(url, prune=True, dry_run=True)
     assert preview["status"] == "conflict"
     assert preview == sync(url, prune=True)
+
+
+def test_a_hold_inserted_by_hand_for_a_name_with_no_budget_can_be_raised(ledger, url):
+    [(hold_id,)] = sql(url, "INSERT INTO cost_ledger_hold (tenant_id, estimated_usd) VALUES ('guest', 1) RETURNING id")
+    assert ledger.resize(hold_id, 2).amount == 2

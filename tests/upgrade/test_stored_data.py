@@ -58,7 +58,9 @@ def as_json(value):
 
 
 def balances(site, ledger):
-    return {name: as_json(ledger.balance(name)) for name in site.before.balances}
+    """With the fields that the release had."""
+    now = {name: as_json(ledger.balance(name)) for name in site.before.balances}
+    return {name: {field: now[name][field] for field in old} for name, old in site.before.balances.items()}
 
 
 def rows_of(site, relation, columns="*"):

@@ -95,7 +95,7 @@ DECLARE
     is_short boolean := false;
 BEGIN
     FOREACH budget IN ARRAY budgets LOOP
-        IF NOT budget.defined THEN
+        IF NOT budget.defined AND hold.by_hand IS NOT TRUE THEN  -- a hold inserted by hand needs no budget
             RETURN holdkeeper.unknown_tenant(budget.tenant_id);
         END IF;
         is_short := is_short OR holdkeeper.lacks_room(budget, amount);
