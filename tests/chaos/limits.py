@@ -111,6 +111,9 @@ async def every_kind_of_change(caller):
     await move("adjust", user, 1)
     await change("delete_default", prefix=prefix)
     await reserve(1)
+    await change("set_default", prefix=prefix, caps={"month": 7})
+    await change("set_budget", tenant=user, unset=["mode"])  # changes nothing, so it leaves no record
+    await change("delete_default", prefix=prefix)
 
     await change("set_budget", tenant=account, prepaid=True, warn_below=5)
     await move("grant", account, 6)

@@ -47,10 +47,9 @@ class Followers:
     def delete(self, budget, at, record):
         if budget.settings:  # otherwise it drops only what was kept for it while it was unknown
             self._findings.events[self._checked_cause(budget, at, record["actor"])] += 1
-        if record["actor"] != "default":
-            budget.own = {}
-        budget.follows = None
-        budget.timeline.versions.append(Version(at, None))
+        kept = budget.own if record["actor"] == "default" else None
+        budget.follows, budget.own = None, kept or {}
+        budget.timeline.versions.append(Version(at, None, kept=kept))
 
     def _checked_cause(self, budget, at, actor):
         if actor == "default":

@@ -31,9 +31,6 @@ class Settings(NamedTuple):
         cap = {} if budget["prepaid"] or "caps" in budget else {"cap": budget.get("cap_usd")}
         return cls(**_fields(budget | cap))
 
-    def has(self, fields):
-        return all(getattr(self, name) == value for name, value in fields.items())
-
 
 def _fields(given):
     """The settings that a call or a record names, in one form."""
@@ -66,6 +63,14 @@ class Version(NamedTuple):
     at: float
     settings: Settings | None  # None while it is deleted
     acknowledged_at: float = inf
+    kept: dict | None = None  # the own fields of a follower that has lost its default
+
+    def meets(self, fields):
+        """A follower is back as soon as its default is, and has no record of that until a call changes or uses it."""
+        if fields is None:
+            return self.settings is None
+        present = self.settings._asdict() if self.settings else self.kept
+        return present is not None and fields.items() <= present.items()
 
 
 class Timeline:
@@ -136,12 +141,8 @@ class Timelines:
     def check_that_requests_took_effect(self):
         for name, timeline in [*self.budgets.items(), *self.defaults.items()]:
             for request in timeline.requests:
-                found = [version.settings for version in timeline.during(request.asked_at, request.ended_by)]
-                if request.fields is None:
-                    is_met = None in found
-                else:
-                    is_met = any(settings and settings.has(request.fields) for settings in found)
-                if request.is_done and not is_met:
+                versions = timeline.during(request.asked_at, request.ended_by)
+                if request.is_done and not any(version.meets(request.fields) for version in versions):
                     self._findings.violate("on disk", f"{name}: {request} was acknowledged, and never took effect")
 
     def check_is_unknown(self, name, call):
