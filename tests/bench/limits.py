@@ -54,7 +54,7 @@ def delays(url):
 def beside_refusals(url, seconds):
     """A neighbour's median reserve beside a refused client, over that alone; refusals a second; and their events."""
     with Ledger(url) as refused:
-        refused.set_budget("user:greedy", cap=0)
+        refused.set_budget("user:greedy", caps={"day": 0})
         with _reserving(url, ["user:1"]) as alone:
             time.sleep(seconds)
         with _reserving(url, ["user:1"]) as beside:
