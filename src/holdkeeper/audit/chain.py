@@ -64,7 +64,8 @@ def lags(database: Database) -> Lags:
                   greatest((SELECT now_seconds - greatest(ts_ns / 1e9, extract(epoch FROM advanced_at))
                             FROM holdkeeper.audit WHERE seq = position + 1 AND in_use), 0)::float8
                       AS relay_stalled_seconds
-           FROM holdkeeper.chain_head head, holdkeeper.relay,
+           -- Each has one row. The planner would guess thousands, and spend 200 ms compiling this.
+           FROM (TABLE holdkeeper.chain_head LIMIT 1) head, (TABLE holdkeeper.relay LIMIT 1) relay,
                 LATERAL (SELECT leased_until IS NOT NULL AS in_use,
                                 extract(epoch FROM holdkeeper.clock()) AS now_seconds) derived"""
     )

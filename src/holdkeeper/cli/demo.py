@@ -127,7 +127,9 @@ def _daemon(url: str) -> Iterator[None]:
     stop: signal.Signals | None = None
     with tempfile.NamedTemporaryFile("w", suffix=".sql") as policy:
         print(_POLICY, file=policy, flush=True)
-        settings = Settings(5, policies={"job:": policy.name}, older_than=0, metrics_address=False, relay_command=False)
+        settings = Settings(
+            5, policies={"job:": policy.name}, older_than=0, metrics_address=False, relay_command=False, webhook=None
+        )
         daemon = Daemon(url, settings, io.StringIO())
     running = in_background("daemon", lambda: daemon.run(lambda: stop))
     try:

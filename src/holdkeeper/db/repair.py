@@ -14,7 +14,7 @@ from holdkeeper.errors import SchemaError
 _PARTS = (FOLDER / "parts.sql").read_text("utf-8")
 _SCRATCH = "holdkeeper_rehearsal"
 # Their rows only coordinate what is running just now.
-_TABLES_WITHOUT_DATA = ("budget_links", "daemon", "expiry_failure")
+_TABLES_WITHOUT_DATA = ("budget_links", "daemon", "expiry_failure", "turn", "webhook")
 
 
 @dataclass(frozen=True, slots=True)
