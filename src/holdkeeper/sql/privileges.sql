@@ -4,8 +4,8 @@
 DO $$
 DECLARE
     -- These run with the owner's rights.
-    for_both CONSTANT text[] := '{seal, needs_callers_rights, count_lapsed_as_owner, balance, balance_of,
-        apply_verdicts, try_verdicts, flush}';
+    for_both CONSTANT text[] := '{seal, needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, balance,
+        balance_of, apply_verdicts, try_verdicts, flush}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,

@@ -82,9 +82,5 @@ def require_visible_holds(database: Database) -> None:
 
 def has_lapsed_leases(database: Database) -> bool:
     """Whether any of the next holds that ticks would expire has a lease that its worker could still renew."""
-    query = """SELECT FROM (SELECT ttl_seconds FROM holdkeeper.holds
-                            WHERE state = 'held' AND expires_at < (SELECT holdkeeper.clock()) AND covered_by IS NULL
-                            ORDER BY expires_at LIMIT 1000) next
-               WHERE ttl_seconds IS NOT NULL LIMIT 1"""
-    require_visible_holds(database)
-    return database.kind() == "ledger" and bool(database.rows(query))
+    # With holds hidden, the answer is a wrong "no". The tick that follows then fails, and says why.
+    return database.kind() == "ledger" and database.rows("SELECT holdkeeper.has_lapsed_leases() AS has")[0]["has"]

@@ -22,6 +22,20 @@ $$;
 CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold holdkeeper.hold, prefixes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT hold.idempotency_key ^@ ANY (prefixes) $$;
 
+-- Whether any of the next holds that ticks would expire has a lease that its worker could still renew.
+CREATE OR REPLACE FUNCTION holdkeeper.has_lapsed_leases() RETURNS boolean
+LANGUAGE plpgsql SET enable_sort = off AS $$
+DECLARE
+    prefixes CONSTANT text[] := ARRAY(SELECT prefix FROM holdkeeper.policy);
+    at CONSTANT timestamptz := holdkeeper.clock();
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (SELECT ttl_seconds FROM holdkeeper.hold
+                     WHERE state = 'held' AND expires_at < at AND NOT holdkeeper.is_covered(hold, prefixes)
+                     ORDER BY expires_at LIMIT 1000) next
+        WHERE ttl_seconds IS NOT NULL);
+END $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.lease_end(ttl_seconds double precision, at timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE AS $$ SELECT at + make_interval(secs => ttl_seconds) $$;
 

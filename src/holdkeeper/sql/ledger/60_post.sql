@@ -2,10 +2,13 @@
 -- posted() says what it does to each of its budgets, which must be locked. post() does that for one change and stores
 -- it. For many at once, their poster takes the budgets through posted() in memory, and calls save_changes().
 
+CREATE OR REPLACE FUNCTION holdkeeper.held_after(budget holdkeeper.budget, change holdkeeper.change) RETURNS numeric
+LANGUAGE sql IMMUTABLE AS $$ SELECT budget.held + change.held_change $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.posted(INOUT budget holdkeeper.budget, change holdkeeper.change, at timestamptz)
 LANGUAGE plpgsql AS $$
 BEGIN
-    budget.held := budget.held + change.held_change;
+    budget.held := holdkeeper.held_after(budget, change);
     IF change.charge > 0 THEN
         budget.spent := budget.spent + change.charge;
     ELSIF change.charge < 0 OR change.cap_change <> 0 THEN
@@ -112,14 +115,15 @@ BEGIN
     RETURN true;
 END $$;
 
--- The sweeper has the hold locked already, so it must not wait for a budget: one that is locked raises HK001.
+-- An expiry charges nothing, so it needs only the first step of posted(). The sweeper has the hold locked already, so it
+-- must not wait for a budget: one that is locked raises HK001.
 CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
-        UPDATE holdkeeper.budget SET held = (holdkeeper.posted(budget, change, at)).held
+        UPDATE holdkeeper.budget SET held = holdkeeper.held_after(budget, change)
         WHERE tenant_id = (SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
         CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.

@@ -6,8 +6,9 @@ SELECT id AS hold_id, tenant_id AS tenant, also, idempotency_key AS reference, e
        created_at AS held_at, expires_at, coalesce(settled_at, reconciled_at) AS settled_at, refund_reason, metadata,
        ttl_seconds, (SELECT holdkeeper.clock()) AS at,
        holdkeeper.reserved(hold) AS reserved, holdkeeper.net_cost(hold) AS net_cost, version,
-       (SELECT prefix FROM holdkeeper.policy WHERE holdkeeper.is_covered(hold, ARRAY[prefix])
-        ORDER BY length(prefix) DESC LIMIT 1) AS covered_by
+       CASE WHEN holdkeeper.is_covered(hold, ARRAY(SELECT prefix FROM holdkeeper.policy)) THEN (
+           SELECT prefix FROM holdkeeper.policy WHERE holdkeeper.is_covered(hold, ARRAY[prefix])
+           ORDER BY length(prefix) DESC LIMIT 1) END AS covered_by
 FROM holdkeeper.hold hold;
 
 -- Every budget as it is now, by its cap with the least available.
