@@ -9,6 +9,7 @@ from support import Daemon, PgBouncer, holdkeeper, sql, wait_until
 from support.clients import finished, locked, program, start, totals, waiters
 
 from holdkeeper import AsyncLedger, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable, UnknownTenant
+from holdkeeper.client.lane import CROWD
 from holdkeeper.client.locked_budgets import MOST_WAITED_FOR
 
 
@@ -23,6 +24,7 @@ def in_flight(ledger):
 def together(ledger, proxy, calls):
     """Queue these behind calls that are held up, so that they make one batch. Return their futures."""
     batcher, pool = ledger._engine().batcher, ledger._database.pool
+    assert len(calls) < CROWD
     proxy.silence()
     start(ledger.adjust, "acme", 0)  # with no connection at hand, even a lone call goes through the lane
     wait_until(lambda: pool._queue)
@@ -34,8 +36,8 @@ def together(ledger, proxy, calls):
 
 def test_calls_in_flight_together_share_a_commit_and_get_their_own_answers(connect, proxy, url):
     ledger = connect(proxy.url, timeout=60)
-    calls = [lambda n=n: ledger.reserve("acme", 1, ttl=60, reference=f"job:{n}") for n in range(50)]
-    assert [f.result().reference for f in together(ledger, proxy, calls)] == [f"job:{n}" for n in range(50)]
+    calls = [lambda n=n: ledger.reserve("acme", 1, ttl=60, reference=f"job:{n}") for n in range(15)]
+    assert [f.result().reference for f in together(ledger, proxy, calls)] == [f"job:{n}" for n in range(15)]
     assert commits(url) == 1
 
 
@@ -59,10 +61,10 @@ def test_a_bad_call_fails_only_its_own_caller(connect, proxy, url):
         (UnknownTenant, "nobody", 1, 60),
         (OverBudget, "acme", 101, 60),
     ]
-    cases = [case for other in bad for case in (other, *[(type(None), "acme", 1, 60)] * 3)]
+    cases = [case for other in bad for case in (other, *[(type(None), "acme", 1, 60)] * 2)]
     calls = [lambda case=case: ledger.reserve(case[1], case[2], ttl=case[3]) for case in cases]
     assert [type(future.exception()) for future in together(ledger, proxy, calls)] == [case[0] for case in cases]
-    assert totals(url) == (0, 12)
+    assert totals(url) == (0, 8)
 
 
 def keys_of_acme(ledger, count):

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from psycopg import IsolationLevel
 from psycopg.errors import SerializationFailure
-from support import sql
+from support import sql, wait_until
 from support.books import SqlCaller, figures, problems, spend, utc
 from support.limits import sync
 
@@ -253,3 +253,36 @@ def test_a_dry_run_names_the_credit_that_would_stop_a_prune(ledger, url):
 def test_a_hold_inserted_by_hand_for_a_name_with_no_budget_can_be_raised(ledger, url):
     [(hold_id,)] = sql(url, "INSERT INTO cost_ledger_hold (tenant_id, estimated_usd) VALUES ('guest', 1) RETURNING id")
     assert ledger.resize(hold_id, 2).amount == 2
+
+
+def test_a_default_cannot_be_deleted_while_a_budget_counts_against_one_of_its_followers(ledger):
+    ledger.set_budget("key", cap=1, also=["user:1"])
+    ledger.set_budget("user:2", also=["user:3"])  # which is unknown again too
+    with pytest.raises(Conflict, match='budget "key" counts against budget "user:1"'):
+        ledger.delete_default("user:")
+    ledger.set_budget("user:1", cap=5)
+    assert ledger.delete_default("user:")
+
+
+def test_a_capped_budget_does_not_turn_prepaid_by_following_a_default(ledger):
+    ledger.set_budget("wallet:1", cap=5)
+    ledger.set_default("wallet:", prepaid=True)
+    with pytest.raises(InvalidInput, match="needs a cap"):
+        ledger.set_budget("wallet:1", unset=["caps"])
+
+
+def test_no_call_takes_its_turns_out_of_order_after_a_default_gains_a_link(ledger, url, connect, background):
+    ledger.set_default("late:", cap=50)
+    [(name,)] = sql(
+        url,
+        """SELECT 'late:' || n FROM generate_series(1, 999) n
+           WHERE holdkeeper.queue_of('late:' || n) > holdkeeper.queue_of('acme') LIMIT 1""",
+    )
+    spend(ledger, 1, name)
+    ledger.set_default("late:", also=["acme"])
+    turn = "SELECT FROM holdkeeper.turn WHERE queue = holdkeeper.queue_of(%s) FOR UPDATE SKIP LOCKED"
+    with connect() as earlier:
+        earlier.execute(turn, [name])
+        waiting = background.submit(ledger.reserve, name, 1, ttl=60)
+        wait_until(lambda: not sql(url, turn, "acme"))
+    assert waiting.result().also == ("acme",)

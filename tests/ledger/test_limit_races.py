@@ -315,7 +315,8 @@ def test_a_block_survives_a_sync_that_waited_for_it(ledger, url, connect, backgr
     sync(ledger, {"team": {"cap": "10"}})
     operator = connect()
     ledger.using(operator).set_budget("team", mode="blocked")
-    waiting = background.submit(sync, ledger, {} if is_pruned else {"team": {"cap": "20"}}, prune=True)
+    changed = {"cap": "20", "mode_unless_blocked": "observe"}
+    waiting = background.submit(sync, ledger, {} if is_pruned else {"team": changed}, prune=True)
     wait_for_lock_waiters(url)
     operator.commit()
     assert waiting.result()["status"] == "ok"

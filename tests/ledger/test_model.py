@@ -297,6 +297,9 @@ class Books:
         defaults, prefix = self.limits.defaults, self.choose(PREFIXES)
         deleted = defaults.pop(prefix, None)
         links = [link for settings in defaults.values() for link in settings.get("also", ())]
+        if deleted:
+            own_links = [self.limits.budgets[name].own.get("also", ()) for name in self.limits.listed()]
+            links += [link for some in own_links for link in some if link.startswith(prefix)]
         if self.unknown_among(links):
             self.call(Conflict, "delete_default", prefix)
             defaults[prefix] = deleted

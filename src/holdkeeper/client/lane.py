@@ -19,7 +19,7 @@ _log = logging.getLogger("holdkeeper")
 Send: TypeAlias = Callable[[list[Ticket]], list[Ticket]]  # returns the tickets which are to go first next
 
 MOST_IN_BATCH = 256
-_CROWD = 16  # a smaller batch gains less from going beside another than its own commit costs
+CROWD = 16  # a smaller batch gains less from going beside another than its own commit costs
 _IDLE_SECONDS = 5
 
 
@@ -49,13 +49,13 @@ class Lane:
         self._taking = threading.Lock()
         self._workers = [
             _Worker(send, least, self._can_take, self._send_batch)
-            for send, least in zip(senders, (1, _CROWD), strict=False)
+            for send, least in zip(senders, (1, CROWD), strict=False)
         ]
 
     def put(self, ticket: Ticket) -> None:
         self.tickets.append(ticket)
         self._workers[0].wake()
-        if len(self.tickets) == _CROWD:
+        if len(self.tickets) == CROWD:
             self._workers[-1].wake()
 
     def close(self) -> None:
@@ -77,10 +77,10 @@ class Lane:
             if not self._can_take(worker.least):
                 return
             callers = len(self.tickets) + len(self._in_flight())
-            share = max(-(-callers // len(self._workers)), 2 * _CROWD - 1)
+            share = max(-(-callers // len(self._workers)), 2 * CROWD - 1)
             batch = take_batch(self.tickets, min(share, self._most_in_batch), self._in_flight())
             worker.by_hold = {ticket.call["hold_id"]: ticket for ticket in batch if "hold_id" in ticket.call}
-        if len(self.tickets) >= _CROWD:
+        if len(self.tickets) >= CROWD:
             self._workers[-1].wake()
         unanswered: list[Ticket] = []
         try:

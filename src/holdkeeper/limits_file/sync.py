@@ -44,34 +44,22 @@ def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Dif
 
 def _settings_to_send(database: Database, limits: Limits) -> dict[str, dict[str, Settings]]:
     stored_defaults = list_defaults(database)
-    defaults = {
-        prefix: _with_mode(settings, stored_defaults.get(prefix, {})) for prefix, settings in limits.defaults.items()
-    }
-    # From the table, which also has the block of a follower whose default is gone.
-    rows = database.rows(
-        """SELECT tenant_id, stored.own, stored.follows, budget.settings
-           FROM holdkeeper.budget stored
-           LEFT JOIN LATERAL (SELECT settings FROM holdkeeper.budgets WHERE tenant = tenant_id OFFSET 0) budget
-                ON true
-           WHERE tenant_id = ANY (%s)""",
-        [list(limits.budgets)],
-    )
-    stored = {row["tenant_id"]: row for row in rows}
-    budgets = {}
-    for name, settings in limits.budgets.items():
-        row = stored.get(name)
-        budgets[name] = _with_mode(settings, row["own"] if row else {})
-        if row and row["settings"]:
-            needless = _needless_fields(budgets[name], row, defaults, stored_defaults)
-            budgets[name] = {field: value for field, value in budgets[name].items() if field not in needless}
-    return {"budgets": budgets, "defaults": defaults}
+    budgets = dict(limits.budgets)
+    query = """SELECT tenant_id, stored.own, stored.follows, budget.settings
+               FROM holdkeeper.budget stored,
+                    LATERAL (SELECT settings FROM holdkeeper.budgets WHERE tenant = tenant_id OFFSET 0) budget
+               WHERE tenant_id = ANY (%s)"""
+    for row in database.rows(query, [list(budgets)]):
+        settings = budgets[row["tenant_id"]]
+        needless = _needless_fields(_as_modes(settings), row, limits.defaults, stored_defaults)
+        if "mode" in needless:
+            needless.add(MODE_UNLESS_BLOCKED)
+        budgets[row["tenant_id"]] = {field: value for field, value in settings.items() if field not in needless}
+    return {"budgets": budgets, "defaults": limits.defaults}
 
 
-def _with_mode(settings: Settings, stored: Settings) -> Settings:
-    """A mode that is set already is not sent, so it cannot undo a block that is made meanwhile either."""
-    settings = dict(settings)
-    mode = settings.pop(MODE_UNLESS_BLOCKED, None)
-    return settings if mode is None or stored.get("mode") in (mode, "blocked") else settings | {"mode": mode}
+def _as_modes(settings: Settings) -> Settings:
+    return {"mode" if field == MODE_UNLESS_BLOCKED else field: value for field, value in settings.items()}
 
 
 def _needless_fields(
@@ -90,5 +78,6 @@ def _needless_fields(
         return same & {"prepaid"}  # which never changes
     if follows is None:
         return same
-    is_default_unchanged = follows in defaults and defaults[follows].items() <= stored_defaults.get(follows, {}).items()
+    stored = stored_defaults.get(follows, {})
+    is_default_unchanged = follows in defaults and _as_modes(defaults[follows]).items() <= stored.items()
     return same if is_default_unchanged else set()

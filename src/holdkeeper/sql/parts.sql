@@ -1,6 +1,6 @@
--- Lists the parts of a schema for `migrate`, which compares them with what should be there. A part that a migration makes
--- has a `definition`, the statement that makes it, and `place` orders those statements. Reading a definition locks its
--- table, so they are complete only when `definitions` is true.
+-- Lists the parts of a schema for `migrate`, which compares them with what should be there. A part that a migration
+-- makes has a `definition`, the statement that makes it, and `place` orders those statements. Reading a definition
+-- locks its table, so they are complete only when `definitions` is true.
 
 WITH relation AS (
     SELECT oid, relname, relkind, relrowsecurity FROM pg_class

@@ -95,3 +95,17 @@ BEGIN
         (SELECT 'default ' || to_json(prefix) FROM holdkeeper.budget_default
          WHERE settings -> 'also' ? parent LIMIT 1));
 END $$;
+
+-- The refusal of a deleted default if a budget's own link now leads nowhere, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.needed_default_refusal(prefix text, planned jsonb) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT holdkeeper.refusal('conflict', format(
+            'Default %s cannot be deleted while budget %s counts against budget %s, which needs it.',
+            to_json(prefix), to_json(tenant_id), to_json(link)))
+        FROM holdkeeper.budget, jsonb_array_elements_text(own -> 'also') link
+        WHERE own ? 'also' AND CASE WHEN starts_with(link, prefix) AND holdkeeper.links_of(link, planned) IS NULL
+                                    THEN link = ANY (holdkeeper.links_of(tenant_id, planned)) END
+        LIMIT 1);
+END $$;

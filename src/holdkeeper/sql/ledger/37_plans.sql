@@ -15,6 +15,14 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.spare_if_blocked(settings jsonb) RETURNS void
 LANGUAGE sql AS $$ SELECT holdkeeper.give_up(holdkeeper.refusal('busy', NULL)) WHERE settings ->> 'mode' = 'blocked' $$;
 
+-- A limits file can give a mode that leaves a block in place. `own` are the fields that are set now.
+CREATE OR REPLACE FUNCTION holdkeeper.with_mode_chosen(given jsonb, own jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN NOT given ? 'mode_unless_blocked' THEN given
+                WHEN own ->> 'mode' = 'blocked' THEN given - 'mode_unless_blocked'
+                ELSE given - 'mode_unless_blocked' || jsonb_build_object('mode', given -> 'mode_unless_blocked') END
+$$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.difference(kind text, name text, before jsonb, after jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('kind', kind, 'name', name, 'before', before, 'after', after) $$;
 
@@ -27,6 +35,7 @@ DECLARE
     new jsonb;
 BEGIN
     IF given <> 'null' THEN
+        given := holdkeeper.with_mode_chosen(given, old);
         PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, coalesce(
             CASE WHEN length(name) > 255 THEN 'a prefix must be at most 255 characters.' END,
             holdkeeper.settings_problem(given, coalesce(old, '{}'), old IS NULL, true))));
@@ -76,6 +85,7 @@ DECLARE
     subject CONSTANT text := 'Budget ' || to_json(left(name, 255));
     old holdkeeper.budget := holdkeeper.stored_budget(name);
     new holdkeeper.budget;
+    was_to_have_caps boolean;  -- so a prepaid default must not decide
 BEGIN
     IF NOT holdkeeper.has_current_settings(old) THEN
         old := holdkeeper.resolved(old);
@@ -85,20 +95,22 @@ BEGIN
         RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
     END IF;
     PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.name_problem('tenant', name)));
+    given := holdkeeper.with_mode_chosen(given, old.own);
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
     PERFORM holdkeeper.give_up(holdkeeper.invalid(
         subject, holdkeeper.settings_problem(given, new.settings, NOT old.defined, false)));
+    was_to_have_caps := given -> 'prepaid' = 'false' OR (old.defined AND NOT old.prepaid);
     new.own := holdkeeper.with_fields(old.own, given, new.settings);
     new.defined := old.defined;
     new := holdkeeper.resolved(new);
     PERFORM holdkeeper.give_up(holdkeeper.invalid(
-        subject, holdkeeper.needs_cap(NOT new.defined OR (new.prepaid AND given -> 'prepaid' = 'false'))));
+        subject, holdkeeper.needs_cap(NOT new.defined OR (new.prepaid AND was_to_have_caps))));
     new.is_synced := old.is_synced OR (is_sync AND (NOT old.defined OR old.own = '{}'));
     RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
 END $$;
 
 -- Refuses links that would be missing, circular or too many, and the deletion of a budget that others count against.
-CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget[], has_new_defaults boolean)
+CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget[], changed_defaults jsonb[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     planned CONSTANT jsonb := (
@@ -108,6 +120,7 @@ DECLARE
     step holdkeeper.planned_budget;
     subject text;
     followed holdkeeper.budget_default;
+    has_new_defaults CONSTANT boolean := changed_defaults <> '{}';
     has_new_links boolean := has_new_defaults;
 BEGIN
     FOREACH step IN ARRAY plan LOOP
@@ -123,6 +136,8 @@ BEGIN
                 holdkeeper.invalid(subject, holdkeeper.members_problem((step.new).tenant_id, planned))));
         END IF;
     END LOOP;
+    PERFORM holdkeeper.give_up(holdkeeper.needed_default_refusal(change ->> 'name', planned))
+    FROM unnest(changed_defaults) change WHERE change -> 'after' = 'null';
     FOR followed IN SELECT * FROM holdkeeper.budget_default WHERE has_new_links AND settings -> 'also' <> '[]' LOOP
         PERFORM holdkeeper.give_up(refusal) FROM holdkeeper.links_refusal(
             'Default ' || to_json(followed.prefix),
@@ -214,7 +229,7 @@ BEGIN
     plan := ARRAY(SELECT step FROM jsonb_each(call -> 'budgets'), holdkeeper.plan_budget(key, value, is_sync) step
                   WHERE (step.new).tenant_id IS NOT NULL);
     PERFORM holdkeeper.lock_links_for(step) FROM unnest(plan) step WHERE NOT is_sync;
-    PERFORM holdkeeper.check_links(plan, changed_defaults <> '{}');
+    PERFORM holdkeeper.check_links(plan, changed_defaults);
     differences := to_jsonb(changed_defaults || ARRAY(
         SELECT holdkeeper.difference('budget', (new).tenant_id, CASE WHEN (old).defined THEN (old).own END,
                                      CASE WHEN (new).defined THEN (new).own END)

@@ -1,10 +1,10 @@
 -- Locking budgets and holds. Nothing here waits for long while it has a row locked, so no call can be in a deadlock.
 -- Rows that stay locked are left out of the result. Their calls are answered `busy`, and are sent again.
 
--- Batches that need the same budget queue here first. Only batches queue, and each commits at once. So this wait is short,
--- and a budget that is still locked after it is in someone else's transaction.
--- Budgets share 1,024 queues. Each is a row, since a row's lock goes to a process that is running before one that sleeps,
--- which an advisory lock's does not.
+-- Batches that need the same budget queue here first. Only batches queue, and each commits at once. So this wait is
+-- short, and a budget that is still locked after it is in someone else's transaction.
+-- Budgets share 1,024 queues. Each is a row, since a row's lock goes to a process that is running before one that
+-- sleeps, which an advisory lock's does not.
 CREATE TABLE IF NOT EXISTS holdkeeper.turn (queue integer PRIMARY KEY);
 INSERT INTO holdkeeper.turn (queue) SELECT generate_series(0, 1023) ON CONFLICT DO NOTHING;
 
@@ -50,8 +50,9 @@ BEGIN
     RETURN ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
--- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other is locked, so
--- that the wait delays no other budget. The rest share as long again, or two busy budgets would never be won together.
+-- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other is locked,
+-- so that the wait delays no other budget. The rest share as long again, or two busy budgets would never be won
+-- together.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(
     names text[], lock_wait_ms integer, wait_for text, OUT locked holdkeeper.budget[]
 ) LANGUAGE plpgsql AS $$
@@ -70,7 +71,8 @@ BEGIN
     missing := ARRAY(SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked));
     PERFORM holdkeeper.try_adding_followers(missing);
     give_up_at := clock_timestamp() + lock_wait_ms * interval '1 ms';
-    FOR name IN SELECT unnest(missing) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(holdkeeper.lock_free_budgets(missing))
+    FOR name IN SELECT unnest(missing)
+                EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(holdkeeper.lock_free_budgets(missing))
     LOOP
         EXIT WHEN lock_wait_ms = 0
             OR NOT holdkeeper.wait_for_budget(name, 1000 * extract(epoch FROM give_up_at - clock_timestamp()));

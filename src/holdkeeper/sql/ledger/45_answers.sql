@@ -78,7 +78,8 @@ BEGIN
             'Budget %s has %s available%s (cap %s, spent %s, held %s), too little for %s%s.',
             balance -> 'tenant', balance ->> 'available',
             CASE WHEN budget.other_caps IS NOT NULL THEN ' for the ' || budget.period END, balance ->> 'cap',
-            balance ->> 'spent', balance ->> 'held', balance ->> 'requested', '; it resets at ' || (balance ->> 'resets_at'))
+            balance ->> 'spent', balance ->> 'held', balance ->> 'requested',
+            '; it resets at ' || (balance ->> 'resets_at'))
         END, balance);
 END $$;
 

@@ -33,7 +33,8 @@ BEGIN
             IF call.target IS NOT NULL THEN
                 hold_ids := array_append(hold_ids, call.target);
                 IF call.op = 'resize' THEN
-                    tenants := tenants || (SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.target);
+                    tenants := tenants || (
+                        SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.target);
                 ELSIF call.op <> 'heartbeat' THEN  -- which never waits for a budget
                     holds_with_budgets := array_append(holds_with_budgets, call.target);
                 END IF;
@@ -89,8 +90,8 @@ CREATE TYPE holdkeeper.own_budgets AS (
     refusal json     -- if one of them cannot be used
 );
 
--- The budgets that a call counts against, taken from the `locked` ones. A new hold or charge follows their links as they
--- stand under the locks.
+-- The budgets that a call counts against, taken from the `locked` ones. A new hold or charge follows their links as
+-- they stand under the locks.
 CREATE OR REPLACE FUNCTION holdkeeper.budgets_for(
     call holdkeeper.call, hold holdkeeper.hold, locked holdkeeper.budget[], locked_names text[]
 ) RETURNS holdkeeper.own_budgets LANGUAGE plpgsql STABLE AS $$

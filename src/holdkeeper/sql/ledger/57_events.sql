@@ -6,7 +6,8 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO holdkeeper.event (at, type, tenant_id, data)
     VALUES (at, type, budget.tenant_id, jsonb_strip_nulls(
-        holdkeeper.cap_json(budget) || jsonb_build_object('label', budget.own -> 'label') || figures));
+        holdkeeper.cap_json(budget) || figures
+        || jsonb_build_object('label', budget.own -> 'label', 'prepaid', nullif(budget.prepaid, false))));
 END $$;
 
 -- Marks `subject` for the period that starts on `since`. False if it was marked already.

@@ -115,8 +115,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- An expiry charges nothing, so it needs only the first step of posted(). The sweeper has the hold locked already, so it
--- must not wait for a budget: one that is locked raises HK001.
+-- An expiry charges nothing, so it needs only the first step of posted(). The sweeper has the hold locked already, so
+-- it must not wait for a budget: one that is locked raises HK001.
 CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -124,7 +124,8 @@ DECLARE
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
         UPDATE holdkeeper.budget SET held = holdkeeper.held_after(budget, change)
-        WHERE tenant_id = (SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
+        WHERE tenant_id = (
+            SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
         CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.
         IF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN

@@ -18,7 +18,9 @@ DECLARE
 BEGIN
     IF call.op = 'reserve' THEN
         SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount) AND mode <> 'observe'
-        INTO names, is_short FROM holdkeeper.budget stored WHERE tenant_id = call.tenant AND defined;
+        INTO names, is_short FROM holdkeeper.budget stored
+        -- With outdated links it would take too few turns, and then the rest out of order.
+        WHERE tenant_id = call.tenant AND defined AND holdkeeper.has_current_settings(stored);
     ELSIF call.op IN ('settle', 'progress', 'release') AND call.reference IS NULL THEN
         SELECT holdkeeper.budgets_of(hold) INTO names FROM holdkeeper.hold WHERE id = call.hold_id;
     END IF;

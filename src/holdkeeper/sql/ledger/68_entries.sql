@@ -82,8 +82,8 @@ BEGIN
         PERFORM FROM holdkeeper.hold WHERE id = (busy ->> 'hold_id')::uuid FOR NO KEY UPDATE;
     ELSIF (busy ->> 'links')::boolean THEN
         BEGIN  -- only an insert can wait for a row that is not committed yet
-            INSERT INTO holdkeeper.budget (tenant_id) SELECT busy ->> 'new_budget' WHERE busy ->> 'new_budget' IS NOT NULL
-            ON CONFLICT DO NOTHING;
+            INSERT INTO holdkeeper.budget (tenant_id)
+            SELECT busy ->> 'new_budget' WHERE busy ->> 'new_budget' IS NOT NULL ON CONFLICT DO NOTHING;
             RAISE SQLSTATE 'HK003';
         EXCEPTION WHEN SQLSTATE 'HK003' THEN NULL;
         END;

@@ -1,5 +1,5 @@
--- The SQL API for callers outside a transaction. Each procedure makes one call and commits it as holdkeeper.submit does,
--- so the budget is free again while the call waits for the disk. They run with their caller's rights.
+-- The SQL API for callers outside a transaction. Each procedure makes one call and commits it as holdkeeper.submit
+-- does, so the budget is free again while the call waits for the disk. They run with their caller's rights.
 
 CREATE OR REPLACE PROCEDURE holdkeeper.commit_result(call json, INOUT result jsonb)
 LANGUAGE plpgsql AS $$
@@ -13,8 +13,8 @@ BEGIN
     result := holdkeeper.apply_one(call, NULL);
     ignored := set_config('synchronous_commit', 'off', true);
     COMMIT;
-    -- This commits as the statement ends. At a COMMIT in here, statement_timeout could cut the wait for a standby short,
-    -- and the call would still succeed.
+    -- This commits as the statement ends. At a COMMIT in here, statement_timeout could cut the wait for a standby
+    -- short, and the call would still succeed.
     ignored := holdkeeper.flush(NULL);
 END $$;
 
