@@ -176,13 +176,10 @@ def test_a_late_settle_beside_a_deletion_is_recorded_and_brings_nothing_back(led
     assert figures(ledger) == (7, 0, 3)
 
 
-@LEVELS
-def test_a_deletion_that_waited_for_a_grant_of_credit_is_refused(ledger, race, level):
+def test_a_deletion_that_waited_for_a_grant_of_credit_is_refused(ledger, race):
     ledger.set_budget("wallet", prepaid=True)
-    deletion = race(
-        lambda calls: calls.grant("wallet", 5, reference="r"), lambda calls: calls.delete_budget("wallet"), level
-    )
-    assert isinstance(deletion.exception(), refusal_at(level, Conflict))
+    deletion = race(lambda calls: calls.grant("wallet", 5, reference="r"), lambda calls: calls.delete_budget("wallet"))
+    assert isinstance(deletion.exception(), Conflict)
     assert figures(ledger, "wallet") == (0, 0, 5)
 
 
@@ -194,17 +191,16 @@ NEW_LINKS = {
 
 
 @pytest.mark.parametrize("link", NEW_LINKS)
-@LEVELS
-def test_a_deletion_that_waited_for_a_new_link_is_refused(ledger, race, link, level):
+def test_a_deletion_that_waited_for_a_new_link_is_refused(ledger, race, link):
     ledger.set_budget("key", cap=5)
-    refusal = race(NEW_LINKS[link], delete, level).exception()
-    if not refusal and link == "from a new budget" and level is not IsolationLevel.READ_COMMITTED:
-        # An old snapshot cannot see a new row. The link stays, so the new budget gets out from under no limit.
-        with pytest.raises(UnknownTenant, match="acme"):
-            ledger.reserve("new key", 1, ttl=60)
-    else:
-        assert isinstance(refusal, refusal_at(level, Conflict))
-        assert names(ledger, "acme") == ["acme"]
+    assert isinstance(race(NEW_LINKS[link], delete).exception(), Conflict)
+    assert names(ledger, "acme") == ["acme"]
+
+
+@pytest.mark.parametrize("call", ["delete_budget", "delete_default"])
+def test_nothing_is_deleted_from_a_snapshot_that_could_miss_a_new_link(ledger, connect, call):
+    with pytest.raises(InvalidInput, match="READ COMMITTED"):
+        getattr(ledger.using(connect(IsolationLevel.REPEATABLE_READ)), call)("acme")
 
 
 @pytest.mark.parametrize("link", list(NEW_LINKS)[1:])

@@ -74,6 +74,10 @@ DECLARE
     plan jsonb := call;
     answer json;
 BEGIN
+    -- An old snapshot would not see a new budget that counts against what is deleted.
+    IF plan ->> 'op' ^@ 'delete_' AND current_setting('transaction_isolation') <> 'read committed' THEN
+        RETURN holdkeeper.refusal('invalid_input', 'Deleting needs a transaction at READ COMMITTED.');
+    END IF;
     CASE plan ->> 'op'
     WHEN 'set_budget' THEN
         RETURN holdkeeper.set_budget(plan ->> 'tenant', plan -> 'settings', plan ->> 'reference', plan ->> 'actor',
