@@ -23,6 +23,12 @@ def test_a_message_has_its_four_fields():
     }
 
 
+@pytest.mark.parametrize(("kind", "limit"), [({}, "lifetime cap"), ({"prepaid": True}, "prepaid credit")])
+def test_a_lifetime_cap_and_prepaid_credit_are_told_apart(kind, limit):
+    data = {"tenant": "lab", "period": "lifetime", "cap": "12", "available": "2", "requested": "3"} | kind
+    assert message("budget.refused", **data)["text"].endswith(f"with 2 available of its {limit} of 12.")
+
+
 def test_a_name_mentions_nobody_and_acts_on_no_terminal():
     tenant, label = "<!channel> & é", "a\r\nX-Header: 1\x1b[2J\u202e"
     sent = message("credit.low", tenant=tenant, label=label, credit="3", warn_below="10")

@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 
 from holdkeeper.values import format_time, printable
 
-_CAP_NAMES = {"day": "daily cap", "week": "weekly cap", "month": "monthly cap"}
+_CAP_NAMES = {"day": "daily cap", "week": "weekly cap", "month": "monthly cap", "lifetime": "lifetime cap"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +49,8 @@ def _what_happened(type: str, data: dict[str, Any]) -> str:
 
 
 def _limit(data: dict[str, Any]) -> str:
-    """A lifetime cap and prepaid credit have the same period, so they share a word."""
-    return f"its {_CAP_NAMES.get(data['period'], 'limit')} of {data['cap']}"
+    name = "prepaid credit" if data.get("prepaid") else _CAP_NAMES[data["period"]]
+    return f"its {name} of {data['cap']}"
 
 
 def sample() -> Event:
