@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import json
 import os
 import ssl
 import subprocess
@@ -117,6 +118,20 @@ def test_little_of_an_endless_reply_is_read(receiver):
     assert send(receiver.url, with_body=True).body == "x" * 500
     receiver.answer = lambda request: itertools.repeat(b"HTTP/1.1 100 Continue\r\n\r\n")
     assert "too long" in send(receiver.url).summary
+
+
+def test_a_reply_that_is_cut_inside_the_url_shows_none_of_it(receiver):
+    receiver.answer = lambda request: [f"HTTP/1.1 404 X\r\n\r\n{'x' * 470}{request.path}".encode()]
+    assert send(receiver.url, with_body=True).body == "x" * 470 + "***"
+
+
+def test_a_reply_that_echoes_the_login_does_not_show_it(receiver):
+    receiver.answer = lambda request: [f"HTTP/1.1 401 X\r\n\r\n{request.headers['authorization']} open s3same".encode()]
+    assert send(receiver.url.replace("//", "//ada:open%20s3same@"), with_body=True).body == "Basic *** ***"
+
+
+def test_events_test_takes_json_before_its_name_too(receiver):
+    assert json.loads(holdkeeper(None, "events", "--json", "test", env=receiver.env).stdout)["delivered"]
 
 
 @pytest.mark.parametrize(("reply", "cause"), [("", "without an answer"), ("no such {}\r\n", "not HTTP")])

@@ -58,7 +58,7 @@ def list_events(
 
 
 @app.command()
-def test(as_json: Json = False) -> None:
+def test(context: typer.Context, as_json: Json = False) -> None:
     """Post a sample now. It says what HOLDKEEPER_WEBHOOK_URL answered, and exits 1 unless that was 2xx."""
     from holdkeeper.events.post import REQUEST_SECONDS, post  # slow to import
 
@@ -67,7 +67,7 @@ def test(as_json: Json = False) -> None:
         raise InvalidInput(f"{webhook.URL_VARIABLE} is not set; set it to the URL that the daemon is to post to.")
     sample = message.sample()
     answer = post(target, sample, time.monotonic() + REQUEST_SECONDS, with_body=True)
-    if as_json:
+    if as_json or (context.parent and context.parent.params["as_json"]):
         about = {"id": sample.id, "signed": bool(target.key), "delivered": answer.is_delivered}
         print_json(about | {"status": answer.status, "summary": answer.summary, "body": answer.body})
     else:

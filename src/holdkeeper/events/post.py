@@ -20,7 +20,8 @@ from holdkeeper.values import format_duration
 REQUEST_SECONDS = 15
 _CONNECT_SECONDS = 5  # for each of a host's addresses, so that a dead one leaves time for the next
 _LONGEST_REPLY_BYTES = 64 * 1024
-_QUOTED_BYTES = 500
+_QUOTED_CHARACTERS = 500
+_SEARCHED_BYTES = 16 * 1024  # far more than is quoted, since a secret that is cut in two would not be found
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +47,9 @@ def post(webhook: Webhook, event: Event, deadline: float, *, with_body: bool = F
             quoted = b""
             if with_body:
                 with suppress(OSError, http.client.HTTPException):  # the status alone decides
-                    quoted = reply.read(_QUOTED_BYTES)
-            return Answer(
-                reply.status, _describe_status(reply.status), webhook.hide_in(quoted.decode(errors="replace"))
-            )
+                    quoted = reply.read(_SEARCHED_BYTES)
+            said = webhook.hide_in(quoted.decode(errors="replace"))[:_QUOTED_CHARACTERS]
+            return Answer(reply.status, _describe_status(reply.status), said)
     except (OSError, http.client.HTTPException) as error:
         return Answer(None, _describe_failure(error.reason if isinstance(error, URLError) else error))
 

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from holdkeeper.errors import InvalidInput
 from holdkeeper.events.message import Event
@@ -26,6 +26,14 @@ class Webhook:
         parts = urlsplit(self.url)
         return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
+    @property
+    def _login(self) -> str:
+        """The URL's user and password as Basic authentication has them. Empty if it has none."""
+        parts = urlsplit(self.url)
+        if parts.username is None:
+            return ""
+        return _to_base64(unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
+
     def headers(self, event: Event, body: bytes) -> dict[str, str]:
         """By the Standard Webhooks scheme. The time is this machine's, since the receiver compares it with its own."""
         now = str(int(time.time()))
@@ -38,17 +46,16 @@ class Webhook:
         if self.key:
             signature = hmac.digest(self.key, f"{event.id}.{now}.".encode() + body, "sha256")
             headers["webhook-signature"] = f"v1,{_to_base64(signature)}"
-        parts = urlsplit(self.url)
-        if parts.username is not None:
-            login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-            headers["Authorization"] = f"Basic {_to_base64(login)}"
+        if self._login:
+            headers["Authorization"] = f"Basic {self._login}"
         return headers
 
     def hide_in(self, text: str) -> str:
         """For text that others wrote, which may quote the URL or a part of it. Short parts are common words."""
         parts = urlsplit(self.url)
         secrets = [self.url, self.address]
-        secrets += [part for part in (parts.path, parts.query, _to_base64(self.key or b"")) if len(part) >= 8]
+        pieces = (parts.path, parts.query, self._login, unquote(parts.password or ""), _to_base64(self.key or b""))
+        secrets += [piece for piece in pieces if len(piece) >= 8]
         secrets += re.findall(r"[^/?&=:@]{16,}", self.url)
         for secret in secrets:
             text = text.replace(secret, "***")
