@@ -117,7 +117,7 @@ def test_a_file_saved_on_windows_reads_the_same(file):
     [
         ("[budgets.a]\ncap = 1,000\n", "line 2, 'cap = 1,000', is not TOML"),
         ('[budgets.a]\nalso = [\n"b",\n', "line 3"),
-        ("[budgets.a]\n[budgets.a]", "line 2"),
+        ("[budgets.a]\n[budgets.a]", "line 2, '[budgets.a]', is not TOML: Cannot declare ('budgets', 'a') twice."),
         ("[budgets.user:17]", "a name goes in quotes"),
         ("[budgets.acme.com]\ncap = 1", 'needs quotes: [budgets."acme.com"]'),
         ("[budgets.api.acme.com]\ncap = 1", 'needs quotes: [budgets."api.acme.com"]'),
@@ -142,6 +142,7 @@ def test_a_file_saved_on_windows_reads_the_same(file):
         ("[budgets.a]\ncap = 1\ncaps = { day = 1 }", "exclude each other"),
         ('[budgets.a]\ndelete_after = "7d"', "only for defaults"),
         ('[defaults.a]\ndelete_after = "a week"', "not a duration"),
+        ('[defaults.a]\ndelete_after = "7"', 'delete_after needs a unit, as in "7d"'),
         ("[defaults.a]\ndelete_after = 7", 'delete_after must be a duration such as "7d"'),
     ],
 )

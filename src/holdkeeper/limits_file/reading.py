@@ -53,7 +53,7 @@ def _parse(text: str) -> dict[str, Any]:
         found = re.match(r"line (\d+)", position)
         number = int(found[1]) if found else text.rstrip().count("\n") + 1
         line = lines[number - 1].strip()
-        needs_quotes = line.startswith("[") and '"' not in line
+        needs_quotes = line.startswith("[") and '"' not in line and problem.startswith(("Expected", "Invalid"))
         advice = '; a name goes in quotes, as in [budgets."user:17"]' if needs_quotes else ""
         raise InvalidInput(f"line {number}, {line[:_LONGEST_QUOTE]!r}, is not TOML: {problem}{advice}.") from None
     except (RecursionError, ValueError, ArithmeticError):
@@ -156,7 +156,9 @@ def _percentages(value: object, key: str) -> list[str]:
 
 
 def _duration(value: object, key: str) -> float | None:
-    text = _require(value, str, key, 'a duration such as "7d"')  # a bare 7 would be seconds, and look like days
+    text = _require(value, str, key, 'a duration such as "7d"')
+    if text.rstrip()[-1:].isdigit():  # a bare 7 would be seconds, and look like days
+        raise InvalidInput(f'{key} needs a unit, as in "7d" or "90s", not {text[:_LONGEST_QUOTE]!r}.')
     return None if text == "never" else parse_duration(text, key)
 
 
