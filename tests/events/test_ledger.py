@@ -32,15 +32,14 @@ def test_each_kind_of_event_is_delivered_under_granted_roles(postgres, receiver)
         receiver.wait_for(6)
         daemon.stop()
         listed = holdkeeper_json(site.app, "events", "--delivery", "delivered")
-    *texts, prepaid_refusal = sorted(receiver.verified(request)["text"] for request in receiver.requests)
-    assert prepaid_refusal.startswith("Budget prepaid refused a request for 20, with 7.9 available of its ")
-    assert texts == [
+    assert sorted(receiver.verified(request)["text"] for request in receiver.requests) == [
         "Budget blocked is blocked, and refused a request for 20.",
         "Budget capped (R&amp;D) has reached 80% of its lifetime cap of 5, with 4.1 spent.",
         "Budget capped (R&amp;D) refused a request for 20, with 0.9 available of its lifetime cap of 5.",
         "Budget observing is only observing, but would have refused a request for 2, "
         "with 1 available of its monthly cap of 1.",
         "Budget prepaid has 7.9 of credit left, which is below 10.",
+        "Budget prepaid refused a request for 20, with 7.9 available of its prepaid credit of 12.",
     ]
     assert {event["id"] for event in listed} == set(receiver.ids())
     assert {entry["level"] for entry in daemon.events()} == {"info"}
