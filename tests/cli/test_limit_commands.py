@@ -77,6 +77,20 @@ def test_a_block_is_lifted_back_to_the_defaults_mode(budget, ledger):
     assert ledger.balance("user:1").mode == "enforce"
 
 
+@pytest.mark.parametrize(("tenant", "mode"), [("company", "observe"), ("user:pilot", "enforce")])
+def test_unblock_gives_back_the_budgets_own_mode(budget, ledger, tenant, mode):
+    ledger.set_default("user:", mode="observe")
+    ledger.set_budget(tenant, mode=mode)
+    ledger.set_budget(tenant, mode="blocked")
+    ledger.set_budget(tenant, label="Changed meanwhile")
+    assert budget(f"unblock {tenant}")[0].endswith(f"its mode is {mode}.")
+
+
+def test_output_is_utf_8_in_every_locale(ledger, url):
+    ledger.set_budget("company", label="Zo\u00eb")
+    assert "Zo\u00eb" in holdkeeper(url, "budget", "list", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_unblock_overrides_a_blocked_default_and_says_what_still_refuses(budget, ledger):
     ledger.set_default("user:", mode="blocked")
     assert budget("block company")[0] == "Blocked the budget 'company'."

@@ -204,6 +204,12 @@ def test_only_the_key_mode_lifts_a_block_and_the_difference_says_so(sync, ledger
     assert ledger.balance("acme").mode == "observe"
 
 
+def test_a_block_that_a_budget_has_from_its_default_stays_too(sync, ledger):
+    ledger.set_default("user:", cap=1, mode="blocked")
+    sync('[budgets."user:1"]\nmode_unless_blocked = "observe"', "--apply")
+    assert ledger.balance("user:1").mode == "blocked"
+
+
 def test_a_sync_waits_for_a_budget_that_a_transaction_has_locked(ledger, url, file):
     ledger.set_budget("acme", cap=1)
     file.write_text("[budgets.acme]\ncap = 2")

@@ -59,6 +59,7 @@ gateway_app.command()(running.cost_hold_expiry)
 
 def run_and_exit(commands: typer.Typer) -> NoReturn:
     sys.path.append("")  # policies are often modules in the current folder; last, so that it shadows nothing
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         sys.exit(commands(standalone_mode=False))
     except _UsageError as error:  # it may quote a misplaced URL

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from holdkeeper.client.tickets import SETTINGS, Ticket
@@ -103,7 +104,7 @@ class _Worker:
         self.send = send
         self.least = least
         self.by_hold: dict[str, Ticket] = {}  # the last call on each hold of its batch in flight
-        self._has_work = lambda: can_take(least)
+        self._has_work = partial(can_take, least)
         self._send_batch = send_batch
         self._asleep = threading.Lock()  # released to wake the thread; unlike a condition, no caller ever holds it
         self._is_closed = False

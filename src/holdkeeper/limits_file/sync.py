@@ -38,6 +38,7 @@ def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Dif
             raise Unavailable(f"Another transaction keeps {locked} locked, so nothing was changed; try again.")
         time.sleep(retry_pause(attempts))
     message = (answer.get("message") or "").replace("(none for unlimited)", '("unlimited" for none)')
+    message = message.replace("create it with set_budget or `holdkeeper budget set`", "give it a table in the file")
     raise_refusal(answer["status"], message)
     return Difference(answer.get("changes") or [], answer.get("kept") or [], answer["status"] == "replayed")
 

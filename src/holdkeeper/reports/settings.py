@@ -63,3 +63,9 @@ def stored_budget(database: Database, tenant: str) -> dict[str, Any] | None:
     query = "SELECT follows, own, settings FROM holdkeeper.budgets WHERE tenant = %s"
     rows = database.rows(query, [to_text(tenant, "tenant")], needs="ledger")
     return rows[0] | {"settings": in_force(rows[0])} if rows else None
+
+
+def mode_before_block(database: Database, tenant: str) -> Mode | None:
+    """None if it had none of its own."""
+    query = "SELECT earlier_mode FROM holdkeeper.budget WHERE tenant_id = %s AND own ->> 'mode' = 'blocked'"
+    return next((row["earlier_mode"] for row in database.rows(query, [tenant])), None)

@@ -14,7 +14,7 @@ from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput, UnknownTenant
 from holdkeeper.model import Balance
 from holdkeeper.reports import budgets
-from holdkeeper.reports.settings import FIELDS, list_defaults, longest_prefix, stored_budget
+from holdkeeper.reports.settings import FIELDS, list_defaults, longest_prefix, mode_before_block, stored_budget
 
 
 def set_budget(
@@ -93,12 +93,13 @@ def block(tenant: str, url: Url = None, as_json: Json = False) -> None:
 
 
 def unblock(tenant: str, url: Url = None, as_json: Json = False) -> None:
-    """Lift a block. The budget takes its default's mode, or else enforces its caps."""
+    """Lift a block. The budget gets back the mode that it had, or enforces its caps if its default is blocked."""
     with OperatorLedger(url) as ledger:
         tenant = pasted.tenant(ledger.database, tenant)
         balance = ledger.balance(tenant)
         if balance.mode == "blocked":
-            balance = ledger.set_budget(tenant, unset=["mode"])
+            mode = mode_before_block(ledger.database, tenant)
+            balance = ledger.set_budget(tenant, mode=mode, unset=[] if mode else ["mode"])
             if balance.mode == "blocked":  # by its default
                 balance = ledger.set_budget(tenant, mode="enforce")
             tell(f"Unblocked the budget {tenant!r}; its mode is {balance.mode}.", as_json)

@@ -97,5 +97,5 @@ def export(url: Url = None) -> None:
     """Print the defaults and budgets as a file for `budget sync`."""
     with open_database(url) as database:
         for table in exporting.export(database):
-            sys.stdout.buffer.write(table.encode())  # TOML is UTF-8 in every locale
-    sys.stdout.buffer.flush()
+            sys.stdout.write(table)
+    sys.stdout.flush()

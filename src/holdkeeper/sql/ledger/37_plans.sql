@@ -15,11 +15,11 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.spare_if_blocked(settings jsonb) RETURNS void
 LANGUAGE sql AS $$ SELECT holdkeeper.give_up(holdkeeper.refusal('busy', NULL)) WHERE settings ->> 'mode' = 'blocked' $$;
 
--- A limits file can give a mode that leaves a block in place. `own` are the fields that are set now.
-CREATE OR REPLACE FUNCTION holdkeeper.with_mode_chosen(given jsonb, own jsonb) RETURNS jsonb
+-- A limits file can give a mode that leaves a block in place. `current` are the settings without the file.
+CREATE OR REPLACE FUNCTION holdkeeper.with_mode_chosen(given jsonb, current jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN NOT given ? 'mode_unless_blocked' THEN given
-                WHEN own ->> 'mode' = 'blocked' THEN given - 'mode_unless_blocked'
+                WHEN current ->> 'mode' = 'blocked' THEN given - 'mode_unless_blocked'
                 ELSE given - 'mode_unless_blocked' || jsonb_build_object('mode', given -> 'mode_unless_blocked') END
 $$;
 
@@ -95,8 +95,8 @@ BEGIN
         RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
     END IF;
     PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.name_problem('tenant', name)));
-    given := holdkeeper.with_mode_chosen(given, old.own);
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
+    given := holdkeeper.with_mode_chosen(given, new.settings || old.own);
     PERFORM holdkeeper.give_up(holdkeeper.invalid(
         subject, holdkeeper.settings_problem(given, new.settings, NOT old.defined, false)));
     was_to_have_caps := given -> 'prepaid' = 'false' OR (old.defined AND NOT old.prepaid);
@@ -164,6 +164,8 @@ BEGIN
         prepaid = excluded.prepaid, also = excluded.also, mode = excluded.mode,
         -- A deleted budget's late costs are dated in the last zone that its audit records name.
         timezone = CASE WHEN excluded.defined THEN excluded.timezone ELSE stored.timezone END,
+        earlier_mode = CASE WHEN stored.own ->> 'mode' = 'blocked' THEN stored.earlier_mode
+                            ELSE stored.own ->> 'mode' END,
         current_until = '-infinity', used_at = at;
 END $$;
 

@@ -81,6 +81,7 @@ ALTER TABLE holdkeeper.budget
     ADD settings        jsonb NOT NULL DEFAULT '{}',
     ADD is_synced       boolean NOT NULL DEFAULT false,  -- a sync made it, so a later one may prune it
     ADD mode            text NOT NULL DEFAULT 'enforce',
+    ADD earlier_mode    text,                        -- its own mode before its block, which `unblock` gives back
     ADD other_caps      jsonb,                       -- all but the one with the least available; see caps_of()
     ADD warn_from       numeric,                     -- the value of `spent` at which an event may be due
     ADD used_at         timestamptz,
