@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 import support
 
 from holdkeeper.local import LocalPostgres
+
+# A shell starts its background jobs with Ctrl-C ignored, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SETTINGS = {
     "max_connections": "200",

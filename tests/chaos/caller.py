@@ -150,6 +150,8 @@ class Caller:
         """Make calls through `using`, with a pause after each. They count as told once the transaction has ended."""
         numbers = [self._journal.ask(subject, op, "using", arguments) for subject, op, arguments in calls]
         isolation = self.random.choice(["READ COMMITTED"] * 4 + ["REPEATABLE READ", "SERIALIZABLE"])
+        if any(op.startswith("delete_") for _, op, _ in calls):
+            isolation = "READ COMMITTED"  # at any other, a deletion is refused
         ending = self.random.choice(["COMMIT"] * 5 + ["ROLLBACK"])
         results = []
         try:

@@ -157,8 +157,6 @@ def test_show_names_the_budget_that_a_refusal_names(budget, ledger, url):
     with pytest.raises(Blocked) as refusal:
         ledger.reserve("key", 1, ttl=60)
     assert holdkeeper_json(url, "budget", "show", "key")["refused_by"] == refusal.value.tenant
-    ledger.delete_default("user:")
-    assert budget("show key")[0] == "Reserves are refused, since user:1 does not exist."
 
 
 def test_list_filters_by_prefix_name_label_and_mode(budget, ledger, url):

@@ -36,7 +36,7 @@ class WithUnixSocket(LocalPostgres):
 
 LARGE_BATCHES = """
     async def main():
-        ledger, metadata = AsyncLedger(sys.argv[1], timeout=60), {"text": "x" * 1000}
+        ledger, metadata = AsyncLedger(sys.argv[1], timeout=60), {"text": "x" * 4000}
         while True:
             await asyncio.gather(*(ledger.reserve("key", 0, ttl=60, metadata=metadata) for _ in range(256)))
     asyncio.run(main())

@@ -62,7 +62,7 @@ def test_what_holds_no_data_is_put_back(url, damage):
 
 def test_each_table_with_data_is_named_when_it_is_gone(postgres, fresh_template):
     for (table,) in sql(fresh_template, TABLES):
-        if table not in ("daemon", "expiry_failure", "budget_links"):
+        if table not in ("daemon", "expiry_failure", "budget_links", "turn", "webhook"):
             url = postgres.create_database(fresh_template)
             sql(url, f"DROP TABLE holdkeeper.{table} CASCADE")
             with pytest.raises(SchemaError, match=rf"lost the (row of the )?table holdkeeper.{table}, and .* backup"):

@@ -17,6 +17,7 @@ from holdkeeper import HoldkeeperError, Ledger, Unavailable
 FOR_BOTH = {
     "seal",
     "needs_callers_rights",
+    "has_lapsed_leases",
     "count_lapsed_as_owner",
     "balance",
     "balance_of",

@@ -79,7 +79,8 @@ def test_a_gateways_database_carries_on(postgres, tmp_path):
         # As a sweeper leaves it that is killed after one hold.
         sql(
             site.daemon,
-            "SELECT holdkeeper.expire_hold((holdkeeper.choose_lapsed(1, now(), now(), '{}'))[1], 't', now())",
+            """SELECT holdkeeper.expire_hold_as_owner(
+                   (holdkeeper.choose_lapsed_as_owner(1, now(), now(), '{}'))[1], 't', now())""",
         )
 
         head = dump_drop_and_restore(site, "custom", tmp_path / "dump")

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, error_fields
 from holdkeeper.db.connection import Database
+from holdkeeper.errors import HoldkeeperError
 
 _FULL_BATCH = 500
 _BETWEEN_PASSES = timedelta(minutes=1)
@@ -23,7 +24,17 @@ class IdleBudgets:
         """`at` is the database's time, which may also be set back."""
         if self._last_pass_at is None or abs(at - self._last_pass_at) >= _BETWEEN_PASSES:
             self._last_pass_at = at
-            self._has_ticked.set()
+            if self._is_any_deleted_when_idle():
+                self._has_ticked.set()
+
+    def _is_any_deleted_when_idle(self) -> bool:
+        """Asked on the ticks' connection, so that a daemon with no such default opens no other."""
+        database, query = self._state.database, "SELECT FROM holdkeeper.defaults WHERE settings ? 'delete_after'"
+        try:
+            return database.kind() == "ledger" and bool(database.rows(query, is_quick=True))
+        except HoldkeeperError as error:
+            log.warning("idle_budgets_failed", **error_fields(error))
+            return False
 
     def run(self) -> None:
         while self._has_ticked.wait() and not self._state.stop.is_set():

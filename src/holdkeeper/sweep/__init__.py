@@ -82,5 +82,5 @@ def require_visible_holds(database: Database) -> None:
 
 def has_lapsed_leases(database: Database) -> bool:
     """Whether any of the next holds that ticks would expire has a lease that its worker could still renew."""
-    # With holds hidden, the answer is a wrong "no". The tick that follows then fails, and says why.
+    require_visible_holds(database)
     return database.kind() == "ledger" and database.rows("SELECT holdkeeper.has_lapsed_leases() AS has")[0]["has"]
