@@ -32,6 +32,8 @@ def test_idle_followers_are_deleted_in_batches_and_at_most_once_a_minute(postgre
 
 
 def test_a_slow_deletion_delays_neither_ticks_nor_shutdown(url):
+    with Ledger(url) as ledger:
+        ledger.set_default("run:", cap=1, delete_after=60)
     sql(
         url,
         """CREATE OR REPLACE FUNCTION holdkeeper.delete_idle_budgets() RETURNS integer

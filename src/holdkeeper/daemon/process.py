@@ -43,7 +43,7 @@ class Daemon:
         send_logs_to(logs, self._log_queue, settings.without_secrets)
         metrics = Metrics(lost_log_lines=lambda: self._log_queue.lost_lines)
         # Without retries, since every break in contact must be seen.
-        self._state = State(settings, Database(url, retry=False, size=2), metrics)
+        self._state = State(settings, Database(url, retry=False, size=2, may_grow=False), metrics)
         self._contact = Contact(self._state)
         self._tick_loop = TickLoop(self._state, self._contact)
         self._policies = [PolicyLoop(self._state, url, *policy) for policy in settings.policies.items()]

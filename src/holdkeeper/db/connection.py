@@ -37,20 +37,23 @@ class Database:
     """Connections to one database, opened when needed. Safe to share between threads and across a fork.
 
     `timeout` bounds a call, retries included. With `retry=False` the first failure is final.
-    Short work shares `size` connections. Work that may wait long gets an extra one.
+    Short work shares `size` connections. Work that may wait long gets an extra one, if the pool `may_grow`.
     """
 
-    def __init__(self, url: str | None = None, *, timeout: float = 10, retry: bool = True, size: int = 4) -> None:
+    def __init__(
+        self, url: str | None = None, *, timeout: float = 10, retry: bool = True, size: int = 4, may_grow: bool = True
+    ) -> None:
         self.url = choose_url(url)
         self.options = connection_options(self.url)
         self.timeout = timeout
         self.size = size
         self._retry = retry
+        self._may_grow = may_grow
         self._reset_pool()
         _databases.add(self)
 
     def _reset_pool(self) -> None:
-        self.pool = Pool(self._connect, self.size)
+        self.pool = Pool(self._connect, self.size, self._may_grow)
         self._sender = secrets.randbits(31)
         # Queries wait here first, so that however many there are, a batch waits for the pool behind only one.
         self._query_slots = threading.Semaphore(self.size)

@@ -23,11 +23,12 @@ _REOPEN_SECONDS = 1  # after the server has refused a connection, while others s
 
 
 class Pool:
-    """At most `size` connections, besides those that are lent as extra ones for work that may wait long."""
+    """At most `size` connections. If it `may_grow`, there are extra ones for work that may wait long, or is stuck."""
 
-    def __init__(self, connect: Callable[[float], Session], size: int) -> None:
+    def __init__(self, connect: Callable[[float], Session], size: int, may_grow: bool) -> None:
         self._connect = connect
         self._size = size
+        self._may_grow = may_grow
         self._changed = threading.Condition()
         self._queue: deque[object] = deque()  # one place for each caller that waits
         self._opening = 0
@@ -103,8 +104,10 @@ class Pool:
     def _may_open(self, now: float, beyond_size: bool) -> bool:
         if self.lent and now < self._refused_at + _REOPEN_SECONDS:
             return False
-        shared = self._opening + len(self._watched.members) - sum(list(self.lent.values()))
-        return beyond_size or shared < self._size
+        count = self._opening + len(self._watched.members)
+        if not self._may_grow:
+            return count < self._size
+        return beyond_size or count - sum(list(self.lent.values())) < self._size
 
     def _open(self, timeout: float) -> Future[None]:
         """One that comes late is kept, or short attempts would never get past a first host that is silent."""
