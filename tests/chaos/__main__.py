@@ -10,7 +10,7 @@ from pathlib import Path
 from chaos.auditor import PROMISES
 from chaos.breaks import BREAKS
 from chaos.cluster import FULL_LOAD, LIGHT_LOAD
-from chaos.run import run, run_broken
+from chaos.run import CALM_SECONDS, run, run_broken
 
 
 def parse(arguments):
@@ -19,6 +19,7 @@ def parse(arguments):
     parser.add_argument("--minutes", type=float, help="run at least this long (default: 2, if there is no minimum)")
     parser.add_argument("--faults", type=int, default=0, help="run until this many faults have landed")
     parser.add_argument("--calls", type=int, default=0, help="run until this many calls are made")
+    parser.add_argument("--calm", type=float, default=CALM_SECONDS, help="the seconds between two storms")
     parser.add_argument("--light", action="store_true", help="a dozen unhurried callers")
     parser.add_argument("--break", dest="broken", choices=BREAKS, help="break the product; the audit should fail")
     parser.add_argument("--folder", type=Path, help="keep the journals and logs in a new folder under this one")
@@ -56,7 +57,9 @@ def main(arguments=None):
     else:
         default_minutes = 0 if options.faults or options.calls else 2
         minutes = default_minutes if options.minutes is None else options.minutes
-        report = run(folder, options.seed, load, minutes=minutes, faults=options.faults, calls=options.calls)
+        report = run(
+            folder, options.seed, load, minutes=minutes, faults=options.faults, calls=options.calls, calm=options.calm
+        )
     show_report(report)
     if options.broken and not report.findings.violations[BREAKS[options.broken].promise]:
         print(f"\nThe break {options.broken} was NOT CAUGHT with seed {options.seed}, or no longer applies.")

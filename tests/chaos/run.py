@@ -55,7 +55,7 @@ class CallCounter:
         return self._count
 
 
-def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
+def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
     """Run until every minimum is met. If the audit then finds too little exercised, go on for a while."""
     with ExitStack() as stack:
         cluster = Cluster(stack, folder, seed, load)
@@ -71,7 +71,7 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0):
                 while True:
                     injector.storm(STORM)
                     cluster.play(limits.every_kind_of_change)
-                    _calm(cluster, CALM_SECONDS)
+                    _calm(cluster, calm)
                     sql(cluster.url, limits.DELETE_IDLE)
                     cluster.play(stories.morning_after, *evening_job)
                     seconds, injected, made = time.monotonic() - started, injector.counts.total(), count_calls()

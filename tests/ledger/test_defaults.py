@@ -286,3 +286,11 @@ def test_no_call_takes_its_turns_out_of_order_after_a_default_gains_a_link(ledge
         waiting = background.submit(ledger.reserve, name, 1, ttl=60)
         wait_until(lambda: not sql(url, turn, "acme"))
     assert waiting.result().also == ("acme",)
+
+
+def test_settings_that_are_sent_again_after_their_default_has_gone_are_no_refusal(ledger, url):
+    block = """SELECT holdkeeper.set_budget('user:1', '{"mode": "blocked"}', 'lost reply', NULL, 0, NULL, NULL)"""
+    sql(url, block)
+    ledger.delete_default("user:")
+    [(answer,)] = sql(url, block)
+    assert (answer["status"], answer["balance"]["available"]) == ("ok", "0")

@@ -100,6 +100,8 @@ def _check_effect(case, history, call):
     elif call.op == "progress":
         is_recorded = settled or any(charged >= call.figure for *_, charged in history.stages)
     elif call.op.startswith("leave_") and not case.possible("settle"):
+        if any(release.way == "block" and not release.is_done for release in case.possible("release")):
+            return  # its caller has had the error from that release, so a quiet exit confirms nothing
         is_recorded = all(
             any(charged >= note.figure for *_, charged in history.stages) for note in case.possible("note")
         )

@@ -60,7 +60,15 @@ DECLARE
         'op', 'set_budget', 'tenant', tenant, 'budgets', jsonb_build_object(tenant, settings), 'reference', reference,
         'actor', actor, 'not_after', not_after), lock_wait_ms);
 BEGIN
-    RETURN CASE WHEN answer ->> 'status' IN ('ok', 'replayed') THEN holdkeeper.balance_of(tenant) ELSE answer END;
+    IF answer ->> 'status' NOT IN ('ok', 'replayed') THEN
+        RETURN answer;
+    END IF;
+    answer := holdkeeper.balance_of(tenant);
+    -- The change was made, even if the budget or its default has been deleted since. It then allows nothing.
+    RETURN CASE WHEN answer ->> 'status' = 'ok' THEN answer ELSE json_build_object(
+        'status', 'ok', 'balance', holdkeeper.balance_json(holdkeeper.in_period(
+            holdkeeper.with_settings(holdkeeper.stored_budget(tenant), '{"caps": {"month": "0"}}'),
+            holdkeeper.clock()))) END;
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.is_on_settings(op text) RETURNS boolean
