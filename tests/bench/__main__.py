@@ -81,10 +81,10 @@ def report_upgrade(options):
 
 def report_limits(options):
     with limits.company(options.size * 2) as url:
-        heading(f"With {options.size * 2:,} followers", "Takes", "Slowest reserve beside it")
+        heading(f"With {options.size * 2:,} followers", "Takes", "Slowest reserve and settle beside it")
         for change, seconds, slowest in limits.delays(url):
             line(change, f"{seconds:.2f} s", judged(f"{slowest:.2f} s", slowest <= 0.5))
-        heading("Refusals a second", "Their events", "A neighbour's median reserve, over that alone")
+        heading("Refusals a second", "Their events", "A neighbour's median time, over that alone")
         ratio, rate, events = limits.beside_refusals(url, options.seconds * options.rounds)
         line(f"{rate:,}", events, f"{ratio:.2f}x")
 

@@ -33,7 +33,7 @@ def company(followers):
 
 
 def delays(url):
-    """For each change: the seconds that it took, and those of the slowest reserve beside it."""
+    """For each change: the seconds that it took, and those of the slowest reserve and settle beside it."""
     names = [f"user:{number}" for number in range(_FILE_SIZE)]
     new = {f"key:{number}": {"cap": 5, "also": ["company"]} for number in range(_FILE_SIZE)}
     changes = {
@@ -52,7 +52,7 @@ def delays(url):
 
 
 def beside_refusals(url, seconds):
-    """A neighbour's median reserve beside a refused client, over that alone; refusals a second; and their events."""
+    """A neighbour's median time beside a refused client, over that alone; refusals a second; and their events."""
     with Ledger(url) as refused:
         refused.set_budget("user:greedy", caps={"day": 0})
         with _reserving(url, ["user:1"]) as alone:
@@ -69,15 +69,15 @@ def beside_refusals(url, seconds):
 
 @contextmanager
 def _reserving(url, names):
-    """Yields the seconds of each reserve that a caller makes meanwhile, and a little before and after."""
+    """Yields the seconds of each reserve and settle that a caller makes meanwhile, and a little before and after."""
     stop, latencies = threading.Event(), []
 
     def keep_reserving(ledger):
         while not stop.is_set():
             started = time.perf_counter()
             hold = ledger.reserve(names[len(latencies) % len(names)], ESTIMATE, ttl=60)
-            latencies.append(time.perf_counter() - started)
             ledger.settle(hold.id, COST)
+            latencies.append(time.perf_counter() - started)
 
     with Ledger(url) as ledger, ThreadPoolExecutor(1) as thread:
         caller = thread.submit(keep_reserving, ledger)
