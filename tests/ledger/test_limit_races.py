@@ -1,6 +1,5 @@
 """Races that defaults, blocks, deletion and syncs add. Most are two connections in a fixed order of steps."""
 
-import json
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +11,7 @@ from psycopg import IsolationLevel
 from psycopg.errors import SerializationFailure
 from support import sql, wait_until
 from support.books import SqlCaller, audit_kinds, figures, problems, spend, utc, wait_for_lock_waiters
+from support.limits import sync_through
 from support.ways import calling
 
 from holdkeeper import Blocked, Conflict, InvalidInput, OverBudget, UnknownTenant
@@ -59,11 +59,7 @@ def names(ledger, prefix):
 
 
 def sync(ledger, budgets, defaults=None, prune=False):
-    call = {"op": "sync", "budgets": budgets, "defaults": defaults or {}, "prune": prune, "dry_run": False}
-    batch, answer = json.dumps([call | {"reference": uuid4().hex, "actor": "operator"}]), {"status": "busy"}
-    while answer["status"] == "busy":
-        [answer] = ledger._database.submit("settings", batch, answer.get("message"))
-    return answer
+    return sync_through(ledger._database, budgets=budgets, defaults=defaults or {}, prune=prune, actor="operator")
 
 
 @pytest.mark.parametrize("way", ["python", "function", "procedure", "transaction"])

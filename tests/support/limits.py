@@ -19,10 +19,15 @@ def refusals(url):
 
 
 def sync(url, **plan):
-    call = {"op": "sync", "reference": uuid4().hex, **plan}
     with Database(url, timeout=120) as database:
-        while (answer := database.submit("settings", json.dumps([call]), None)[0])["status"] == "busy":
-            pass
+        return sync_through(database, **plan)
+
+
+def sync_through(database, **plan):
+    """Sends the plan until it is no longer busy, and returns the answer."""
+    batch, answer = json.dumps([{"op": "sync", "reference": uuid4().hex, **plan}]), {"status": "busy"}
+    while answer["status"] == "busy":
+        [answer] = database.submit("settings", batch, answer.get("message"))
     return answer
 
 

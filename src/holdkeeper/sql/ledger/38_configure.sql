@@ -6,7 +6,6 @@ CREATE OR REPLACE FUNCTION holdkeeper.run_plan(call jsonb, lock_wait_ms integer)
 LANGUAGE plpgsql SET lock_timeout = '5ms' AS $$
 DECLARE
     answer text;
-    blocker text;
 BEGIN
     INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
     VALUES (call ->> 'op', coalesce(left(call ->> 'tenant', 255), ''), call ->> 'reference', holdkeeper.clock())
