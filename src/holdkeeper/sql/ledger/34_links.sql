@@ -36,13 +36,28 @@ BEGIN
     RETURN names;
 END $$;
 
--- The budgets that have a link of their own to this one. Only a bitmap scan can use the index.
-CREATE OR REPLACE FUNCTION holdkeeper.members_of(parent text) RETURNS TABLE (name text, links text[])
+-- The budgets and defaults that have a link of their own to `parent`, or if that `is_prefix`, to a name that starts so.
+-- A prefix reads every budget that has links of its own, and no other. Only a bitmap scan can use the index.
+CREATE OR REPLACE FUNCTION holdkeeper.members_of(parent text, is_prefix boolean)
+RETURNS TABLE (kind text, name text, links jsonb)
 LANGUAGE plpgsql STABLE SET enable_bitmapscan = on SET enable_indexscan = off AS $$
 BEGIN
-    RETURN QUERY SELECT tenant_id COLLATE "default", also FROM holdkeeper.budget
-                 WHERE also @> ARRAY[parent] AND also <> '{}' AND own ? 'also';
+    RETURN QUERY
+        SELECT 'budget', tenant_id COLLATE "default", own -> 'also' FROM holdkeeper.budget
+        WHERE NOT is_prefix AND own ? 'also' AND own -> 'also' ? parent
+        UNION ALL
+        SELECT 'budget', tenant_id COLLATE "default", own -> 'also' FROM holdkeeper.budget
+        WHERE is_prefix AND own ? 'also'
+          AND EXISTS (SELECT FROM jsonb_array_elements_text(own -> 'also') link WHERE link ^@ parent)
+        UNION ALL
+        SELECT 'default', prefix COLLATE "default", settings -> 'also' FROM holdkeeper.budget_default
+        WHERE EXISTS (SELECT FROM jsonb_array_elements_text(settings -> 'also') link
+                      WHERE link = parent OR (is_prefix AND link ^@ parent));
 END $$;
+
+-- False for a member that is about to lose the link, or that is unknown since its default was deleted.
+CREATE OR REPLACE FUNCTION holdkeeper.keeps_link(kind text, name text, link text, planned jsonb) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT kind = 'default' OR link = ANY (holdkeeper.links_of(name, planned)) IS TRUE $$;
 
 -- Links change one transaction at a time, or two could each add half of a cycle. The write makes an old snapshot fail.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_links() RETURNS void
@@ -72,40 +87,44 @@ BEGIN
     RETURN holdkeeper.invalid(subject, holdkeeper.count_problem(1 + cardinality(reached)));
 END $$;
 
--- The budgets beneath one that gains links gain them too, and must stay within the limit.
-CREATE OR REPLACE FUNCTION holdkeeper.members_problem(parent text, planned jsonb) RETURNS text
+-- What counts against these budgets, or against followers of these defaults, gains links when they do. This is the
+-- refusal if a hold on any of that would be over the limit, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.members_refusal(names text[], prefixes text[], planned jsonb) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
-        WITH RECURSIVE beneath(name, links) AS (
-            SELECT parent, NULL::text[]
-            UNION
-            SELECT member.name, member.links FROM beneath, holdkeeper.members_of(beneath.name) member)
-        SELECT holdkeeper.count_problem(1 + max(cardinality(holdkeeper.reach(links, planned))))
-        FROM (SELECT DISTINCT links FROM beneath WHERE links IS NOT NULL AND NOT planned ? name) lists);
+        WITH RECURSIVE beneath(kind, name, links) AS (
+            SELECT 'budget', unnest(names), NULL::jsonb
+            UNION SELECT 'default', unnest(prefixes), NULL
+            UNION SELECT member.* FROM beneath, holdkeeper.members_of(beneath.name, beneath.kind = 'default') member
+        ), lists AS (
+            SELECT min(initcap(kind) || ' ' || to_json(name)) AS subject,
+                   coalesce(CASE WHEN kind = 'budget' THEN planned -> name END, links) AS links
+            FROM beneath WHERE links IS NOT NULL GROUP BY 2)
+        SELECT holdkeeper.invalid(subject, holdkeeper.count_problem(1 + cardinality(reached)))
+        FROM lists, holdkeeper.reach(
+            ARRAY(SELECT jsonb_array_elements_text(nullif(links, 'null'))), nullif(planned, '{}')) reached
+        ORDER BY cardinality(reached) DESC LIMIT 1);
 END $$;
 
 -- One budget or default that counts against `parent`, as a message names it, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.some_member(parent text, planned jsonb) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce(
-        (SELECT 'budget ' || to_json(name) FROM holdkeeper.members_of(parent)
-         WHERE NOT planned ? name OR planned -> name ? parent LIMIT 1),
-        (SELECT 'default ' || to_json(prefix) FROM holdkeeper.budget_default
-         WHERE settings -> 'also' ? parent LIMIT 1));
+    RETURN (SELECT kind || ' ' || to_json(name) FROM holdkeeper.members_of(parent, false)
+            WHERE holdkeeper.keeps_link(kind, name, parent, planned) LIMIT 1);
 END $$;
 
--- The refusal of a deleted default if a budget's own link now leads nowhere, or NULL.
+-- The refusal of a deleted default if a link to one of its followers leads nowhere without it, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.needed_default_refusal(prefix text, planned jsonb) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         SELECT holdkeeper.refusal('conflict', format(
-            'Default %s cannot be deleted while budget %s counts against budget %s, which needs it.',
-            to_json(prefix), to_json(tenant_id), to_json(link)))
-        FROM holdkeeper.budget, jsonb_array_elements_text(own -> 'also') link
-        WHERE own ? 'also' AND CASE WHEN starts_with(link, prefix) AND holdkeeper.links_of(link, planned) IS NULL
-                                    THEN link = ANY (holdkeeper.links_of(tenant_id, planned)) END
+            'Default %s cannot be deleted while %s %s counts against budget %s, which needs it.',
+            to_json(prefix), kind, to_json(name), to_json(link)))
+        FROM holdkeeper.members_of(prefix, true), jsonb_array_elements_text(links) link
+        WHERE CASE WHEN link ^@ prefix AND holdkeeper.links_of(link, planned) IS NULL
+                   THEN holdkeeper.keeps_link(kind, name, link, planned) END
         LIMIT 1);
 END $$;

@@ -109,7 +109,7 @@ BEGIN
     RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
 END $$;
 
--- Refuses links that would be missing, circular or too many, and the deletion of a budget that others count against.
+-- Refuses links that would be missing, circular or too many, and the deletion of what a link needs.
 CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget[], changed_defaults jsonb[])
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -119,9 +119,6 @@ DECLARE
         FROM unnest(plan));
     step holdkeeper.planned_budget;
     subject text;
-    followed holdkeeper.budget_default;
-    has_new_defaults CONSTANT boolean := changed_defaults <> '{}';
-    has_new_links boolean := has_new_defaults;
 BEGIN
     FOREACH step IN ARRAY plan LOOP
         subject := 'Budget ' || to_json((step.new).tenant_id);
@@ -130,20 +127,22 @@ BEGIN
                 '%s cannot be deleted while %s counts against it.', subject, member)))
             FROM holdkeeper.some_member((step.new).tenant_id, planned) member WHERE member IS NOT NULL;
         ELSIF holdkeeper.gains_links(step) THEN
-            has_new_links := true;
-            PERFORM holdkeeper.give_up(coalesce(
-                holdkeeper.links_refusal(subject, (step.new).also, planned),
-                holdkeeper.invalid(subject, holdkeeper.members_problem((step.new).tenant_id, planned))));
+            PERFORM holdkeeper.give_up(holdkeeper.links_refusal(subject, (step.new).also, planned));
         END IF;
     END LOOP;
     PERFORM holdkeeper.give_up(holdkeeper.needed_default_refusal(change ->> 'name', planned))
     FROM unnest(changed_defaults) change WHERE change -> 'after' = 'null';
-    FOR followed IN SELECT * FROM holdkeeper.budget_default WHERE has_new_links AND settings -> 'also' <> '[]' LOOP
-        PERFORM holdkeeper.give_up(refusal) FROM holdkeeper.links_refusal(
-            'Default ' || to_json(followed.prefix),
-            ARRAY(SELECT jsonb_array_elements_text(followed.settings -> 'also')), planned) refusal
-        WHERE has_new_defaults OR refusal ->> 'status' <> 'unknown_tenant';
-    END LOOP;
+    -- A new or deleted default can change where another's links lead, so all are checked.
+    PERFORM holdkeeper.give_up(holdkeeper.links_refusal(
+        'Default ' || to_json(prefix), ARRAY(SELECT jsonb_array_elements_text(settings -> 'also')), planned))
+    FROM holdkeeper.budget_default WHERE changed_defaults <> '{}' AND settings ? 'also';
+    PERFORM holdkeeper.give_up(holdkeeper.members_refusal(
+        ARRAY(SELECT (new).tenant_id FROM unnest(plan) each_step WHERE holdkeeper.gains_links(each_step)),
+        -- The followers of a deleted default may take the links of a shorter one.
+        ARRAY(SELECT change ->> 'name' FROM unnest(changed_defaults) change
+              WHERE change -> 'after' = 'null'
+                 OR NOT change #> '{after, also}' <@ coalesce(change #> '{before, also}', '[]')),
+        planned));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.gains_links(step holdkeeper.planned_budget) RETURNS boolean

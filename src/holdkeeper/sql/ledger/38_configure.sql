@@ -48,22 +48,12 @@ LANGUAGE sql STABLE AS $$
     FROM gone
 $$;
 
--- Creates a budget, or changes the fields that `settings` has, and answers with its balance.
-CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
-    tenant text, settings jsonb, reference text, actor text, lock_wait_ms integer, not_after double precision,
-    client_version integer DEFAULT 1
-) RETURNS json LANGUAGE plpgsql AS $$
+-- The answer to a `set_budget` that was applied. A budget that is unknown again by now allows nothing.
+CREATE OR REPLACE FUNCTION holdkeeper.balance_once_set(tenant text) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    ignored boolean := holdkeeper.admit(client_version);
-    answer json := holdkeeper.run_plan(jsonb_build_object(
-        'op', 'set_budget', 'tenant', tenant, 'budgets', jsonb_build_object(tenant, settings), 'reference', reference,
-        'actor', actor, 'not_after', not_after), lock_wait_ms);
+    answer CONSTANT json := holdkeeper.balance_of(tenant);
 BEGIN
-    IF answer ->> 'status' NOT IN ('ok', 'replayed') THEN
-        RETURN answer;
-    END IF;
-    answer := holdkeeper.balance_of(tenant);
-    -- The change was made, even if the budget or its default has been deleted since. It then allows nothing.
     RETURN CASE WHEN answer ->> 'status' = 'ok' THEN answer ELSE json_build_object(
         'status', 'ok', 'balance', holdkeeper.balance_json(holdkeeper.in_period(
             holdkeeper.with_settings(holdkeeper.stored_budget(tenant), '{"caps": {"month": "0"}}'),
@@ -86,11 +76,8 @@ BEGIN
         RETURN holdkeeper.refusal('invalid_input', 'Deleting needs a transaction at READ COMMITTED.');
     END IF;
     CASE plan ->> 'op'
-    WHEN 'set_budget' THEN
-        RETURN holdkeeper.set_budget(plan ->> 'tenant', plan -> 'settings', plan ->> 'reference', plan ->> 'actor',
-                                     lock_wait_ms, (plan ->> 'not_after')::double precision, client_version);
-    WHEN 'delete_budget' THEN
-        plan := plan || jsonb_build_object('budgets', jsonb_build_object(plan ->> 'tenant', NULL));
+    WHEN 'set_budget', 'delete_budget' THEN
+        plan := plan || jsonb_build_object('budgets', jsonb_build_object(plan ->> 'tenant', plan -> 'settings'));
     WHEN 'set_default', 'delete_default' THEN
         plan := plan || jsonb_build_object('defaults', jsonb_build_object(plan ->> 'prefix', plan -> 'settings'));
     WHEN 'sync' THEN
@@ -100,12 +87,21 @@ BEGIN
         END IF;
     END CASE;
     answer := holdkeeper.run_plan(plan, lock_wait_ms);
-    IF plan ->> 'op' = 'delete_default' AND answer ->> 'status' = 'unknown_tenant' THEN
-        RETURN holdkeeper.refusal('conflict', format(
-            'Default %s cannot be deleted while another default counts against budget %s, which needs it.',
-            plan -> 'prefix', answer -> 'tenant'));
+    IF plan ->> 'op' = 'set_budget' AND answer ->> 'status' IN ('ok', 'replayed') THEN
+        RETURN holdkeeper.balance_once_set(plan ->> 'tenant');
     END IF;
     RETURN answer;
+END $$;
+
+-- The same call by its arguments. A client of version 1 makes it, and is told to upgrade.
+CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
+    tenant text, settings jsonb, reference text, actor text, lock_wait_ms integer, not_after double precision,
+    client_version integer DEFAULT 1
+) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN holdkeeper.configure(json_build_object(
+        'op', 'set_budget', 'tenant', tenant, 'settings', settings, 'reference', reference, 'actor', actor,
+        'not_after', not_after), lock_wait_ms, client_version);
 END $$;
 
 -- Deletes up to 500 followers that have nothing set on them, and have been idle for their default's `delete_after`.

@@ -101,8 +101,8 @@ UPDATE holdkeeper.budget SET (own, settings) = (
                          ELSE jsonb_build_object('caps', jsonb_build_object(period, trim_scale(cap)::text)) END
          ) version_1(named));
 
-CREATE INDEX budget_by_link ON holdkeeper.budget USING gin (also) WITH (fastupdate = off)
-    WHERE also <> '{}' AND own ? 'also';
+CREATE INDEX budget_by_link ON holdkeeper.budget USING gin ((own -> 'also')) WITH (fastupdate = off)
+    WHERE own ? 'also';
 CREATE INDEX budget_by_default ON holdkeeper.budget (follows, tenant_id) WHERE follows IS NOT NULL;
 
 CREATE TABLE holdkeeper.budget_default (
