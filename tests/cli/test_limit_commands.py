@@ -220,7 +220,7 @@ def test_hostile_names_and_labels_stay_text(ledger, url):
 @pytest.mark.parametrize(
     ("code", "said", "command"),
     [
-        (1, "; create it with `holdkeeper budget set`.", "block compny"),
+        (1, "; create it, or a default that matches its name.", "block compny"),
         (1, "There is no budget", "unblock compny"),
         (1, "There is no budget", "delete compny"),
         (1, "counts against it", "delete company"),
@@ -230,10 +230,10 @@ def test_hostile_names_and_labels_stay_text(ledger, url):
         (2, "twice", "set company --cap day=5 --cap day=6"),
         (2, "--period goes with", "set company --cap day=5 --period day"),
         (2, "--cap must be a finite decimal", "set company --cap 1,000"),
-        (2, '"company": --warn-at must be', "set company --warn-at 0"),
-        (2, "--warn-below is for a prepaid budget; use --warn-at.", "set company --warn-below 5"),
+        (2, '"company": warn_at must be', "set company --warn-at 0"),
+        (2, "only a prepaid budget can warn below an amount", "set company --warn-below 5"),
         (2, "--unset takes one of", "set company --unset prepaid"),
-        (2, "add --cap AMOUNT", "set company --unset cap"),
+        (2, "needs a cap, which can be unlimited", "set company --unset cap"),
         (2, "add --cap AMOUNT", "default set run: --mode observe"),
         (2, "--delete-after is 'week'", "default set user: --delete-after week"),
         (2, "--metadata must be a JSON object", "adjust company 1 --metadata model=x"),

@@ -160,7 +160,7 @@ def test_a_mistake_in_the_file_is_named(file, text, said):
         ('also = ["team"]', 2, "cycle"),
         ('also = ["holding"]', 1, '"holding"'),
         ('timezone = "Mars"', 2, 'Budget "company": timezone'),
-        ("[budgets.other]", 2, 'Budget "other": it needs a cap ("unlimited" for none) or prepaid'),
+        ("[budgets.other]", 2, 'Budget "other": it needs a cap, which can be unlimited'),
         ("cop = 1", 2, "did you mean 'cap'?"),
     ],
 )

@@ -69,7 +69,7 @@ def run_and_exit(commands: typer.Typer) -> NoReturn:
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         sys.exit(2)
     except HoldkeeperError as error:
-        message = str(error).replace("with set_budget or `holdkeeper", "with `holdkeeper")
+        message = str(error)
         if isinstance(error, Unavailable) and error.reference:
             message += f" Repeat it with --reference {error.reference}"
         print(printable(without_passwords(message)), file=sys.stderr)

@@ -37,9 +37,7 @@ def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Dif
             locked = f"the budget {wait_for!r}" if wait_for else "the settings"
             raise Unavailable(f"Another transaction keeps {locked} locked, so nothing was changed; try again.")
         time.sleep(retry_pause(attempts))
-    message = (answer.get("message") or "").replace("(none for unlimited)", '("unlimited" for none)')
-    message = message.replace("create it with set_budget or `holdkeeper budget set`", "give it a table in the file")
-    raise_refusal(answer["status"], message)
+    raise_refusal(answer["status"], answer.get("message"))
     return Difference(answer.get("changes") or [], answer.get("kept") or [], answer["status"] == "replayed")
 
 

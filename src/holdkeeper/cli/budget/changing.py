@@ -54,8 +54,7 @@ def set_budget(
             options.check_one_cap_is_meant(arguments, list(ledger.balance(tenant).by_period))
         elif not (cap or prepaid):
             raise InvalidInput(f"There is no budget {tenant!r}, and a new one {options.NEEDS_A_CAP}")
-        with options.naming_options():
-            balance = ledger.set_budget(tenant, **arguments)
+        balance = ledger.set_budget(tenant, **arguments)
         tell(_describe_set(tenant, before, stored_budget(database, tenant)), as_json)
     _print_balance(tenant, balance, as_json)
 
@@ -150,8 +149,7 @@ def adjust(
         tenant = pasted.tenant(ledger.database, tenant)
         reference = pasted.budget_call_reference(ledger.database, reference, "adjust", tenant)
         others = [pasted.tenant(ledger.database, name) for name in also or ()]
-        with options.naming_options():
-            balance = ledger.adjust(tenant, trim(amount), reference=reference, note=note, also=others, metadata=parsed)
+        balance = ledger.adjust(tenant, trim(amount), reference=reference, note=note, also=others, metadata=parsed)
     _print_balance(tenant, balance, as_json)
 
 

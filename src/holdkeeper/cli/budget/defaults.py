@@ -63,8 +63,7 @@ def set_default(
             options.check_one_cap_is_meant(arguments, list(before.get("caps", ())))
         elif not (cap or prepaid):
             raise InvalidInput(f"There is no default {prefix!r}, and a new one {options.NEEDS_A_CAP}")
-        with options.naming_options():
-            ledger.set_default(prefix, **arguments)
+        ledger.set_default(prefix, **arguments)
         after = list_defaults(ledger.database).get(prefix, {})
     if before is None:
         tell(f"Created the default {prefix!r}.", as_json)

@@ -1,8 +1,5 @@
 """The options that `budget set` and `budget default set` share, and the arguments that they stand for."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from decimal import Decimal
 from enum import StrEnum
 from typing import Annotated, Any
@@ -13,7 +10,7 @@ from holdkeeper.cli import pasted
 from holdkeeper.cli.pasted import trim
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput
-from holdkeeper.reports.settings import CAN_BE_UNSET, FIELDS, PERIODS
+from holdkeeper.reports.settings import CAN_BE_UNSET, PERIODS
 from holdkeeper.values import to_amount
 
 
@@ -54,11 +51,6 @@ Unset = Annotated[
 ]
 
 NEEDS_A_CAP = "needs a cap; add --cap AMOUNT, --cap unlimited or --prepaid."
-
-_OPTIONS = {field: f"--{field.replace('_', '-')}" for field in (*FIELDS, "cap", "period", "metadata")} | {
-    "caps": "--cap"
-}
-_LEDGERS_WORDS = {"needs a cap (none for unlimited) or prepaid.": NEEDS_A_CAP, "use warn_at.": "use --warn-at."}
 
 
 def to_arguments(
@@ -119,7 +111,7 @@ def _cap(text: str) -> Decimal | None:
 def _field(option: str) -> str:
     field = "caps" if option in ("cap", "period") else option.replace("-", "_")
     if field not in CAN_BE_UNSET:
-        names = ", ".join(_OPTIONS[field].removeprefix("--") for field in CAN_BE_UNSET)
+        names = ", ".join("cap" if field == "caps" else field.replace("_", "-") for field in CAN_BE_UNSET)
         raise InvalidInput(f"--unset takes one of {names}, not {option!r}.")
     return field
 
@@ -129,16 +121,3 @@ def check_one_cap_is_meant(arguments: dict[str, Any], periods: list[str]) -> Non
     if len(periods) > 1 and ("cap" in arguments) != ("period" in arguments):
         example = " ".join(f"--cap {period}=AMOUNT" for period in PERIODS if period in periods)
         raise InvalidInput(f"It has several caps; give all that it should have, as in {example}.")
-
-
-@contextmanager
-def naming_options() -> Iterator[None]:
-    """The ledger's complaint starts with a setting's name, after that of the budget. Here, the setting is an option."""
-    try:
-        yield
-    except InvalidInput as error:
-        start = r"""^(\w+ "(?:[^"\\]|\\.)*": )?(\w+)"""
-        message = re.sub(start, lambda found: (found[1] or "") + _OPTIONS.get(found[2], found[2]), str(error))
-        for theirs, ours in _LEDGERS_WORDS.items():
-            message = message.replace(theirs, ours)
-        raise InvalidInput(message) from None

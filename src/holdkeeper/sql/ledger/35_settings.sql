@@ -69,7 +69,8 @@ BEGIN
         WHEN is_prepaid AND given ?| '{cap, caps}'
             THEN 'cap cannot be set on a prepaid budget; grant it credit instead.'
         WHEN is_prepaid AND given ->> 'period' <> 'lifetime' THEN 'period must be lifetime for a prepaid budget.'
-        WHEN NOT is_prepaid AND given -> 'warn_below' <> 'null' THEN 'warn_below is for a prepaid budget; use warn_at.'
+        WHEN NOT is_prepaid AND given -> 'warn_below' <> 'null'
+            THEN 'only a prepaid budget can warn below an amount; this one can warn at percentages of its caps.'
         WHEN given ? 'caps' AND given ?| '{cap, period}' THEN 'give either caps, or cap and period.'
         WHEN (given ? 'cap') <> (given ? 'period') AND (SELECT count(*) > 1 FROM jsonb_object_keys(current -> 'caps'))
             THEN 'it has several caps, so give them all as caps, or give both cap and period to keep just one.'

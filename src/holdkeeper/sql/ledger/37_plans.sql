@@ -62,7 +62,9 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.needs_cap(has_none boolean) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN has_none THEN 'it needs a cap (none for unlimited) or prepaid.' END $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN has_none THEN 'it needs a cap, which can be unlimited, unless it is prepaid.' END
+$$;
 
 -- Its row stays, for its open holds and its history.
 CREATE OR REPLACE FUNCTION holdkeeper.deleted(INOUT budget holdkeeper.budget)

@@ -87,7 +87,7 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.unknown_tenant(tenant text, member text DEFAULT NULL) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT json_build_object('status', 'unknown_tenant', 'tenant', tenant, 'message', format(
-        '%s no budget %s; create it with set_budget or `holdkeeper budget set`.',
+        '%s no budget %s; create it, or a default that matches its name.',
         coalesce(member || ': there is', 'There is'), to_json(tenant)))
 $$;
 
