@@ -3,6 +3,7 @@ import signal
 import pytest
 import support
 
+from holdkeeper import Ledger
 from holdkeeper.local import LocalPostgres
 
 # A shell starts its background jobs with Ctrl-C ignored, and the programs that tests start would inherit that.
@@ -57,6 +58,14 @@ def empty_url(postgres):
 def url(postgres, fresh_template):
     """A new, migrated database."""
     yield from database(postgres, fresh_template)
+
+
+@pytest.fixture
+def ledger(url):
+    """With a monthly budget of 100 for acme."""
+    with Ledger(url, timeout=60) as opened:
+        opened.set_budget("acme", cap=100)
+        yield opened
 
 
 @pytest.fixture

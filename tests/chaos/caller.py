@@ -6,7 +6,6 @@ Everything here is a coroutine. Under a sync `Ledger` each caller has a thread a
 import asyncio
 import inspect
 import itertools
-import json
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -15,6 +14,7 @@ from uuid import UUID
 
 import psycopg
 from psycopg.rows import namedtuple_row
+from support.limits import sync_through
 
 import holdkeeper
 
@@ -117,15 +117,10 @@ class Caller:
 
     async def sync(self, budgets, defaults, lacks):
         """As `budget sync --apply --prune` does it. `lacks` tells the auditor what may be pruned."""
-        call = {"op": "sync", "budgets": budgets, "defaults": defaults, "prune": True, "dry_run": False}
-        batch = json.dumps([call | {"reference": self.reference("sync:"), "actor": "operator"}], default=str)
+        plan = {"budgets": budgets, "defaults": defaults, "prune": True, "actor": "operator"}
         number = self._journal.ask("sync", "sync", "plain", {"budgets": budgets, "defaults": defaults, "lacks": lacks})
-        answer = {"status": "busy"}
         try:
-            while answer["status"] == "busy":
-                [answer] = await asyncio.to_thread(
-                    self.ledger._database.submit, "settings", batch, answer.get("message")
-                )
+            answer = await asyncio.to_thread(sync_through, self.ledger._database, **plan)
         except holdkeeper.Unavailable:
             answer = {"status": "unknown"}
         self._journal.told(number, answer["status"], answer.get("message") and {"message": answer["message"]})

@@ -3,19 +3,11 @@
 import pytest
 from support import Daemon, holdkeeper, holdkeeper_json, sql, wait_until
 
-from holdkeeper import Ledger
 from holdkeeper.cli.pasted import trim
 
 
 def padded(text):
     return f"\u200b {text}\u00a0\r\n"
-
-
-@pytest.fixture
-def ledger(url):
-    with Ledger(url, timeout=60) as opened:
-        opened.set_budget("acme", cap=100)
-        yield opened
 
 
 @pytest.fixture

@@ -6,8 +6,6 @@ import psycopg
 import pytest
 from support.books import SqlCaller, problems
 
-from holdkeeper import Ledger
-
 
 @pytest.fixture(scope="module")
 def module_url(postgres, fresh_template):
@@ -16,14 +14,6 @@ def module_url(postgres, fresh_template):
     yield url
     assert problems(url) == []
     postgres.drop_database(url)
-
-
-@pytest.fixture
-def ledger(url):
-    """With a monthly budget of 100 for acme."""
-    with Ledger(url, timeout=60) as opened:
-        opened.set_budget("acme", cap=100)
-        yield opened
 
 
 @pytest.fixture

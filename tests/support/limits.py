@@ -25,7 +25,8 @@ def sync(url, **plan):
 
 def sync_through(database, **plan):
     """Sends the plan until it is no longer busy, and returns the answer."""
-    batch, answer = json.dumps([{"op": "sync", "reference": uuid4().hex, **plan}]), {"status": "busy"}
+    batch = json.dumps([{"op": "sync", "reference": uuid4().hex, **plan}], default=str)
+    answer = {"status": "busy"}
     while answer["status"] == "busy":
         [answer] = database.submit("settings", batch, answer.get("message"))
     return answer
