@@ -7,7 +7,7 @@ from support import holdkeeper, holdkeeper_json, sql
 from support.books import spend, utc
 from support.output import ESCAPED, HOSTILE, lines, on_terminal
 
-from holdkeeper import Blocked, Ledger, OverBudget
+from holdkeeper import Blocked, Ledger, OverBudget, UnknownTenant
 from holdkeeper.testing import set_clock
 
 
@@ -204,6 +204,17 @@ def test_refusals_are_listed_by_budget_and_local_day(budget, ledger):
     assert rows == ["user:1 2026-05-15 0 2 Ada", "user:1 2026-05-16 0 1 Ada", "user:2 2026-05-15 3 0 -"]
     assert budget("refusals --prefix user:1 --to 2026-05-15")[2:] == rows[:1]
     assert budget("refusals --from 2026-05-16")[2:] == rows[1:2]
+
+
+def test_show_names_a_budget_that_was_deleted_while_its_member_had_no_default(budget, ledger):
+    ledger.set_budget("team", cap=1)
+    ledger.set_budget("user:1", also=["team"])
+    ledger.delete_default("user:")
+    ledger.delete_budget("team")
+    ledger.set_default("user:", cap=1)
+    assert budget("show user:1")[0] == "Reserves are refused, since team does not exist."
+    with pytest.raises(UnknownTenant, match="team"):
+        ledger.reserve("user:1", 1, ttl=60)
 
 
 def test_hostile_names_and_labels_stay_text(ledger, url):

@@ -23,6 +23,8 @@ _LARGEST_HOLDS = 10
 _SPEND_SECONDS = 3600
 
 _BUDGETS = f"SELECT {BUDGET_COLUMNS}, own FROM holdkeeper.budgets"
+# Most of a whole report's cost is in writing and reading the JSON of its balance, which this leaves out.
+_SUMMARIES = "SELECT tenant, cap, spent, held, available, resets_at, period, also, mode, label FROM holdkeeper.budgets"
 
 _NAMES = """
     SELECT tenant_id AS tenant, coalesce(own ->> 'label', '') AS label FROM holdkeeper.budget
@@ -50,18 +52,19 @@ _FULLNESS = """CASE WHEN cap > 0 THEN (cap - available) / cap
 
 
 def budget_pages(
-    database: Database, *, prefix: str = "", containing: str = "", mode: str | None = None
+    database: Database, *, prefix: str = "", containing: str = "", mode: str | None = None, is_summary: bool = False
 ) -> Iterator[list[BudgetReport]]:
     """By name, in pages that are never empty. `containing` is part of the name or the label, in any case."""
+    select = _SUMMARIES if is_summary else _BUDGETS
+    query = f"{select} WHERE tenant = ANY (%s) AND coalesce(mode = %s::text, true) ORDER BY tenant"
     params = {"prefix": to_text(prefix, "a prefix"), "after": "", "limit": _PAGE_ROWS}
     wanted = containing.casefold()
     # Names are cheap to read, and figures are not. So each query is short, however few budgets match.
     while names := database.rows(_NAMES, params, needs="ledger"):
         params["after"] = names[-1]["tenant"]
         matches = [row["tenant"] for row in names if any(wanted in text.casefold() for text in row.values())]
-        query = f"{_BUDGETS} WHERE tenant = ANY (%s) AND coalesce(mode = %s::text, true) ORDER BY tenant"
         if matches and (rows := database.rows(query, [matches, mode])):
-            yield [_report(row) for row in rows]
+            yield rows if is_summary else [_report(row) for row in rows]
 
 
 def fullest_budgets(database: Database, *, containing: str = "", limit: int, offset: int = 0) -> list[BudgetReport]:
@@ -110,7 +113,7 @@ def find_budget(database: Database, tenant: str) -> BudgetReport:
             found[name] = read_budget(database, name)
             names += [linked for linked in found[name]["also"] if linked not in names]
     others = [found[name] for name in sorted(found) if name != tenant]
-    missing = sorted(set(names) - found.keys())
+    missing = sorted(set(names) - found.keys())  # deleted while the follower that links to it had no default
 
     limiting = [budget for budget in (own, *others) if budget["available"] is not None and budget["mode"] != "observe"]
     tightest = min(limiting, key=lambda budget: (budget["mode"] != "blocked", budget["available"]), default=None)

@@ -77,7 +77,9 @@ def list_budgets(
 ) -> None:
     """Budgets by name, each with the cap that has least available."""
     with open_database(url) as database:
-        pages = budgets.budget_pages(database, prefix=prefix, containing=trim(search), mode=mode)
+        pages = budgets.budget_pages(
+            database, prefix=prefix, containing=trim(search), mode=mode, is_summary=not as_json
+        )
         if as_json:
             print_json_pages(pages)
         elif first_pages := list(islice(pages, 2)):
