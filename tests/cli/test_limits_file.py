@@ -9,7 +9,7 @@ from support import environment, holdkeeper, holdkeeper_json, sql, wait_until
 from support.commands import BIN
 from support.output import ESCAPED, HOSTILE
 
-from holdkeeper import InvalidInput, Ledger
+from holdkeeper import InvalidInput, Ledger, UnknownTenant
 from holdkeeper.limits_file.reading import read_limits
 
 # Each table comes before those that it needs.
@@ -257,7 +257,6 @@ def test_an_export_changes_nothing_here_and_gives_an_empty_database_the_same_lim
     exported = holdkeeper(url, "budget", "export").stdout
     assert exported.replace("\n", "").isprintable()
     assert "user:bare" not in tomllib.loads(exported)["budgets"]
-    assert "# 'gone:blocked' is blocked" in exported
     assert sync(exported, "--prune") == "No differences.\n"
 
     created = sync(exported, "--apply", url=other_url)
@@ -267,8 +266,24 @@ def test_an_export_changes_nothing_here_and_gives_an_empty_database_the_same_lim
         for tenant in ("user:bare", "acct:bare"):
             other.adjust(tenant, 0)
         assert other.defaults() == ledger.defaults()
-    limits = "SELECT tenant, label, settings FROM holdkeeper.budgets ORDER BY 1"
+    limits = "SELECT tenant, label, settings FROM holdkeeper.budgets WHERE tenant <> 'gone:blocked' ORDER BY 1"
     assert sql(other_url, limits) == sql(url, limits)
+
+
+def test_an_export_keeps_the_block_of_a_follower_whose_default_is_gone(sync, ledger, url, other_url):
+    names = ["alone:1", "matched:1"]
+    sync("".join(f'[defaults."{name}"]\ncap = 5\n[budgets."{name}"]\nmode = "blocked"\n' for name in names), "--apply")
+    for name in names:
+        ledger.delete_default(name)
+        with pytest.raises(UnknownTenant):
+            ledger.reserve(name, 1, ttl=60)
+    ledger.set_default("matched:", cap=7)
+    exported = holdkeeper(url, "budget", "export").stdout
+    assert sync(exported, "--prune") == "No differences.\n"
+    sync(exported, "--apply", url=other_url)
+    with Ledger(other_url) as other:
+        other.set_default("alone:", cap=5)
+        assert [(each.balance.mode, each.balance.cap) for each in other.budgets()] == [("blocked", 0), ("blocked", 7)]
 
 
 def test_syncing_an_export_undoes_no_later_block(sync, ledger, url):

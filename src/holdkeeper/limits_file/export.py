@@ -8,6 +8,7 @@ import tomli_w
 from psycopg.rows import dict_row
 
 from holdkeeper.db.connection import Database
+from holdkeeper.limits_file.blocks import BLOCKED_NAMES, block_alone
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED
 from holdkeeper.reports.settings import (
     DEFAULTS,
@@ -23,11 +24,6 @@ from holdkeeper.reports.settings import (
 _EXPORT_SECONDS = 3600
 
 _BUDGETS = "SELECT tenant, own, settings, is_synced FROM holdkeeper.budgets ORDER BY tenant"
-_BLOCKED_WITHOUT_DEFAULT = """
-    SELECT tenant_id FROM holdkeeper.budget
-    WHERE own ->> 'mode' = 'blocked' AND NOT EXISTS (SELECT FROM holdkeeper.budgets WHERE tenant = tenant_id OFFSET 0)
-    ORDER BY tenant_id
-"""
 
 
 def export(database: Database) -> Iterator[str]:
@@ -43,9 +39,8 @@ def export(database: Database) -> Iterator[str]:
                 # A follower with nothing set is made again by its first use. But a later prune looks for a synced one.
                 if settings or budget["is_synced"]:
                     yield _table("budgets", budget["tenant"], settings)
-        # A table for one of these would be refused, as a budget with no cap.
-        for (tenant,) in connection.execute(_BLOCKED_WITHOUT_DEFAULT):
-            yield f"# {tenant!r} is blocked, but has no limits, since its default was deleted.\n"
+        for (name,) in connection.execute(BLOCKED_NAMES):
+            yield _table("budgets", name, block_alone(name, defaults))
 
 
 def _to_write(budget: dict[str, Any], defaults: dict[str, Settings]) -> Settings:

@@ -8,6 +8,7 @@ from typing import Any
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import raise_refusal
 from holdkeeper.errors import Unavailable
+from holdkeeper.limits_file.blocks import BLOCKED_NAMES, block_alone
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED, Limits
 from holdkeeper.reports.settings import Settings, in_force, list_defaults, longest_prefix
 from holdkeeper.values import new_id
@@ -38,12 +39,16 @@ def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Dif
             raise Unavailable(f"Another transaction keeps {locked} locked, so nothing was changed; try again.")
         time.sleep(retry_pause(attempts))
     raise_refusal(answer["status"], answer.get("message"))
-    return Difference(answer.get("changes") or [], answer.get("kept") or [], answer["status"] == "replayed")
+    kept = [each for each in answer["kept"] if each["kind"] == "default" or each["name"] not in limits.budgets]
+    return Difference(answer["changes"], kept, answer["status"] == "replayed")
 
 
 def _settings_to_send(database: Database, limits: Limits) -> dict[str, dict[str, Settings]]:
     stored_defaults = list_defaults(database)
     budgets = dict(limits.budgets)
+    for row in database.rows(BLOCKED_NAMES):
+        if budgets.get(name := row["tenant_id"]) == block_alone(name, limits.defaults):
+            del budgets[name]  # it has that block already
     query = """SELECT tenant_id, stored.own, stored.follows, budget.settings
                FROM holdkeeper.budget stored,
                     LATERAL (SELECT settings FROM holdkeeper.budgets WHERE tenant = tenant_id OFFSET 0) budget
