@@ -84,9 +84,9 @@ def report_limits(options):
         heading(f"With {options.size * 2:,} followers", "Takes", "Slowest reserve and settle beside it")
         for change, seconds, slowest in limits.delays(url):
             line(change, f"{seconds:.2f} s", judged(f"{slowest:.2f} s", slowest <= 0.5))
-        heading("Refusals a second", "Their events", "A neighbour's median time, over that alone")
-        ratio, rate, events = limits.beside_refusals(url, options.seconds * options.rounds)
-        line(f"{rate:,}", events, f"{ratio:.2f}x")
+        heading("A refused client", "Refusals a second", "Their events", "A neighbour's median time, over that alone")
+        for where, rate, events, ratio in limits.beside_refusals(url, options.rounds, options.seconds):
+            line(where, f"{rate:,.0f}", events, f"{ratio:.2f}x")
 
 
 PARTS = {"speed": report_speed, "scale": report_scale, "limits": report_limits, "upgrade": report_upgrade}

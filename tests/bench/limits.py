@@ -1,17 +1,18 @@
 """How far large changes of limits, and a client that is refused all the time, delay other calls."""
 
-import math
+import multiprocessing
 import statistics
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from support import migrated, sql, wait_until
 from support.books import spend
 from support.limits import add_followers, events, sync
 
-from bench.loads import COST, ESTIMATE
+from bench.loads import COST, ESTIMATE, Timing, call_until, in_turns, product_pair
 from holdkeeper import Ledger, OverBudget
 from holdkeeper.local import LocalPostgres
 
@@ -51,20 +52,43 @@ def delays(url):
         yield title, seconds, max(latencies)
 
 
-def beside_refusals(url, seconds):
-    """A neighbour's median time beside a refused client, over that alone; refusals a second; and their events."""
-    with Ledger(url) as refused:
-        refused.set_budget("user:greedy", caps={"day": 0})
-        with _reserving(url, ["user:1"]) as alone:
-            time.sleep(seconds)
-        with _reserving(url, ["user:1"]) as beside:
-            started, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - started) < seconds:
-                time.sleep(max(count / _REFUSALS_A_SECOND - elapsed, 0))
-                with suppress(OverBudget):
-                    refused.reserve("user:greedy", ESTIMATE, ttl=60)
-                count += 1
-    return statistics.median(beside) / statistics.median(alone), math.floor(count / elapsed), len(events(url))
+def beside_refusals(url, rounds, seconds):
+    """For a refused client in another process: its rate, its events, and a neighbour's median time over that alone.
+
+    The one on an unrelated budget shares only the processors and the disk with the neighbour.
+    """
+    refused = {"Under the neighbour's company": "user:greedy", "On an unrelated budget": "stranger"}
+    with Ledger(url) as ledger:
+        ledger.set_budget("user:greedy", caps={"day": 0})
+        ledger.set_budget("stranger", caps={"day": 0}, warn_at=[80])
+    rates = {tenant: [] for tenant in refused.values()}
+
+    with Ledger(url) as neighbour, ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+
+        def turn(tenant):
+            end = time.perf_counter() + seconds  # one clock for both processes
+            refusing = tenant and process.submit(_be_refused, url, tenant, end)
+            latencies = call_until(product_pair(neighbour), ["user:1"], 0, end)
+            if refusing:
+                rates[tenant].append(refusing.result())
+            return Timing.of(latencies, seconds)
+
+        alone, *beside = in_turns(rounds, *(partial(turn, tenant) for tenant in (None, *refused.values())))
+    for (where, tenant), timing in zip(refused.items(), beside, strict=True):
+        made = events(url).count(("budget.refused", tenant))
+        yield where, statistics.median(rates[tenant]), made, timing.p50_ms / alone.p50_ms
+
+
+def _be_refused(url, tenant, end):
+    """Returns its refusals a second."""
+    with Ledger(url) as ledger:
+        started, count = time.perf_counter(), 0
+        while (now := time.perf_counter()) < end:
+            time.sleep(max(started + count / _REFUSALS_A_SECOND - now, 0))
+            with suppress(OverBudget):
+                ledger.reserve(tenant, ESTIMATE, ttl=60)
+            count += 1
+    return count / (now - started)
 
 
 @contextmanager
