@@ -6,6 +6,7 @@ from support.receiver import add_events
 from support.sweeping import open_transaction
 
 from holdkeeper.events import store
+from holdkeeper.events.store import Outcome
 from holdkeeper.reports.status import status
 
 
@@ -23,7 +24,7 @@ def fail(database, claim):
 
     def run():
         claims = claim()
-        store.finish(database, [(each, "No luck.") for each in claims if not each.is_given_up])
+        store.finish(database, [Outcome(each, "No luck.") for each in claims if not each.is_given_up])
         return claims
 
     return run
@@ -50,6 +51,15 @@ def test_the_pause_doubles_to_an_hour_and_the_event_is_given_up_after_three_days
     assert (claims[0].attempt, deliveries(url), fail()) == (len(pauses), ["failed"], [])
 
 
+def test_a_wait_that_the_receiver_asks_for_only_lengthens_the_pause_and_to_an_hour_at_most(
+    url, database, advance, claim
+):
+    add_events(url, count=3)
+    store.finish(database, list(map(Outcome, claim(), ["No luck."] * 3, [1, 90, float("inf")])))
+    rows = sql(url, "SELECT next_attempt_at - last_attempt_at FROM holdkeeper.events ORDER BY seq")
+    assert [round(pause.total_seconds()) for (pause,) in rows] == [2, 90, 3600]
+
+
 def test_new_events_come_before_retries_which_can_be_left_out(url, advance, claim, fail):
     failing = add_events(url, count=2)
     fail()
@@ -71,11 +81,11 @@ def test_a_claim_outlasts_a_moved_clock_and_a_locked_event_is_skipped(url, advan
 def test_a_late_failure_leaves_a_newer_claim_alone_and_a_late_success_counts(url, database, advance, claim):
     add_events(url)
     [late], [newer] = claim(seconds=0), claim()
-    store.finish(database, [(late, "No luck.")])
+    store.finish(database, [Outcome(late, "No luck.")])
     advance(hours=1)
     assert claim() == []
-    store.finish(database, [(late, None)])
-    store.finish(database, [(newer, "No luck.")])
+    store.finish(database, [Outcome(late, None)])
+    store.finish(database, [Outcome(newer, "No luck.")])
     assert sql(url, "SELECT delivery, attempts, last_error FROM holdkeeper.events") == [("delivered", 2, None)]
 
 
@@ -136,8 +146,25 @@ def test_status_warns_of_a_failure_and_is_unhealthy_from_the_third(url, database
     fail()
     assert "(1 in all, the oldest for 10s). No luck." in verdict()[0]
     store.retry_now(database)
-    store.finish(database, [(each, None) for each in claim()])
+    store.finish(database, [Outcome(each, None) for each in claim()])
     assert verdict() == ("", "")
+
+
+def test_an_event_that_fails_while_later_ones_are_delivered_is_only_a_warning(
+    url, database, advance, claim, fail, verdict
+):
+    add_events(url, count=2, age="10 minutes")
+    store.finish(database, list(map(Outcome, claim(), ["No luck.", None])))
+    for _ in range(3):
+        advance(hours=1)
+        fail()
+    problems, warnings = verdict()
+    assert (problems, store.delivery(database).oldest_pending_seconds) == ("", 0)
+    assert "Some events have failed (1 in all), though the webhook has delivered later ones" in warnings
+
+    add_events(url, age="2 minutes")
+    fail()
+    assert "The webhook is failing, so events are waiting (1 in all, the oldest for 2m" in verdict()[0]
 
 
 def test_status_only_warns_once_the_url_is_taken_away_and_then_forgets(url, advance, fail, verdict):
@@ -166,7 +193,7 @@ def test_status_warns_of_a_backlog_and_for_a_day_of_what_was_given_up(url, advan
 
 def test_the_command_lists_and_filters_events(url, database, advance, claim):
     [taken], [refused] = add_events(url, "a\x1b[2J", label="<A & B>"), add_events(url, "b")
-    store.finish(database, list(zip(claim(), [None, "No luck."], strict=True)))
+    store.finish(database, list(map(Outcome, claim(), [None, "No luck."])))
 
     def listed(*filters):
         return [event["id"] for event in holdkeeper_json(url, "events", *filters)]

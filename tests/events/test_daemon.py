@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 
 import psycopg
+import pytest
 from support import Daemon, Proxy, Standby, frozen, holdkeeper, migrated, sql, wait_until
 from support.daemons import backends, get, status
 from support.holds import in_state, seed
@@ -66,6 +67,18 @@ def test_slow_and_failing_events_delay_no_other(url, advance, receiver):
     with Daemon(url, env=receiver.env):
         wait_until_delivered(url, 1)
         assert count(url, "tenant = 'slow' AND attempts = 1 AND last_error IS NULL") == 30
+
+
+@pytest.mark.parametrize(("code", "requests"), [(429, 1), (503, 2)])
+def test_retry_after_delays_its_event_and_with_429_the_others_too(url, advance, receiver, code, requests):
+    receiver.answer = lambda request: [f"HTTP/1.1 {code} X\r\nRetry-After: 600\r\n\r\n".encode()]
+    add_events(url)
+    with Daemon(url, env=receiver.env) as daemon:
+        daemon.wait_for("event_delivery_failed")
+        add_events(url)
+        now = advance(minutes=9)
+        wait_until(lambda: sql(url, "SELECT seen_at FROM holdkeeper.webhook") == [(now,)], what="another claim")
+        assert sql(url, "SELECT sum(attempts), max(attempts) FROM holdkeeper.event") == [(requests, 1)]
 
 
 def test_a_receiver_that_hangs_gets_at_most_100_requests_and_does_not_delay_shutdown(url, advance, receiver):

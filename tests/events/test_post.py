@@ -7,6 +7,7 @@ import os
 import ssl
 import subprocess
 import time
+from email.utils import formatdate
 
 import pytest
 from standardwebhooks import WebhookVerificationError
@@ -91,6 +92,26 @@ def test_only_2xx_delivers_and_no_redirect_is_followed(receiver, status):
     answer = send(receiver.url)
     assert (answer.status, answer.is_delivered, len(receiver.requests)) == (status, status < 300, 1)
     assert ("redirects are not followed" in answer.summary) == (300 <= status < 400)
+
+
+@pytest.mark.parametrize(
+    ("text", "least", "most"),
+    [
+        ("120", 120, 120),
+        ("9" * 5000, 10**9, float("inf")),
+        (formatdate(4 * 10**9, usegmt=True), 10**6, 4 * 10**9 - time.time()),
+        *(
+            (text, 0, 0)
+            for text in ["Sun Nov  6 08:49:37 1994", "", "-5", "nan", "soon", "²", "1 Jan 99999999999 00:00"]
+        ),
+    ],
+    ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
+)
+def test_retry_after_is_read_as_seconds_or_a_date(receiver, text, least, most):
+    receiver.answer = lambda request: [f"HTTP/1.1 503 X\r\nRetry-After: {text}\r\n\r\n".encode("latin-1")]
+    answer = send(receiver.url)
+    assert answer.status == 503
+    assert least <= answer.retry_after <= most
 
 
 def dripping(start):

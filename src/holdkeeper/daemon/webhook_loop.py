@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, error_fields
@@ -21,6 +22,7 @@ from holdkeeper.events.webhook import Webhook
 _AT_ONCE = 8
 _SLOW_SECONDS = 0.25
 _MOST_OPEN = 100
+_LONGEST_QUIET_SECONDS = 60  # after a 429, which is about the rate of all events
 
 _POLL_SECONDS = 0.5
 _MEASURE_EVERY_SECONDS = 2
@@ -40,8 +42,8 @@ class WebhookLoop:
         self._state = state
         self._webhook = webhook
         self._database = Database(url, timeout=_DATABASE_SECONDS, retry=False, size=1)
-        self._attempts: dict[Future[str | None], _Attempt] = {}  # each stays until its result is in the database
-        self._claim_at = self._measure_at = -math.inf
+        self._attempts: dict[Future[store.Outcome], _Attempt] = {}  # each stays until its result is in the database
+        self._claim_at = self._measure_at = self._quiet_until = -math.inf
         self._may_have_more = False  # the last claim got all that it asked for
 
     def run(self) -> None:
@@ -66,11 +68,13 @@ class WebhookLoop:
         with suppress(HoldkeeperError), self._database:  # the claims then run out by themselves
             self._record_ended(with_open=True)
 
-    def _recent(self) -> list[Future[str | None]]:
+    def _recent(self) -> list[Future[store.Outcome]]:
         slow_before = time.monotonic() - _SLOW_SECONDS
         return [sending for sending, attempt in self._attempts.items() if attempt.started > slow_before]
 
     def _room(self) -> int:
+        if time.monotonic() < self._quiet_until:
+            return 0
         return min(_AT_ONCE - len(self._recent()), _MOST_OPEN - len(self._attempts))
 
     def _start_due(self) -> None:
@@ -89,13 +93,15 @@ class WebhookLoop:
                 sending = in_background("webhook", partial(self._send, claim, now + REQUEST_SECONDS))
                 self._attempts[sending] = _Attempt(claim, time.monotonic())
 
-    def _send(self, claim: store.Claim, deadline: float) -> str | None:
-        """Return the error, if any."""
+    def _send(self, claim: store.Claim, deadline: float) -> store.Outcome:
         try:
             answer = post(self._webhook, claim.event, deadline)
         except Exception as error:  # its words may quote the URL
-            return f"The request could not be made ({type(error).__name__})."
-        return None if answer.is_delivered else answer.summary
+            return store.Outcome(claim, f"The request could not be made ({type(error).__name__}).")
+        if answer.status == HTTPStatus.TOO_MANY_REQUESTS:
+            seconds = min(answer.retry_after, _LONGEST_QUIET_SECONDS)
+            self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
+        return store.Outcome(claim, None if answer.is_delivered else answer.summary, answer.retry_after)
 
     def _wait_for_work(self) -> None:
         if self._may_have_more and self._room():
@@ -106,17 +112,19 @@ class WebhookLoop:
             self._state.stop.wait(self._claim_at - time.monotonic())
 
     def _record_ended(self, *, with_open: bool = False) -> None:
-        errors = {
-            sending: sending.result() if sending.done() else "The daemon stopped before the receiver answered."
-            for sending in self._attempts
+        stopped = "The daemon stopped before the receiver answered."
+        ended = {
+            sending: sending.result() if sending.done() else store.Outcome(attempt.claim, stopped)
+            for sending, attempt in self._attempts.items()
             if with_open or sending.done()
         }
-        if not errors:
+        if not ended:
             return
-        store.finish(self._database, [(self._attempts[sending].claim, error) for sending, error in errors.items()])
+        store.finish(self._database, list(ended.values()))
         ids_by_error = defaultdict(list)
-        for sending, error in errors.items():
-            ids_by_error[error].append(self._attempts.pop(sending).claim.event.id)
+        for sending, outcome in ended.items():
+            del self._attempts[sending]
+            ids_by_error[outcome.error].append(outcome.claim.event.id)
         for error, ids in ids_by_error.items():
             self._state.metrics.count_webhook_attempts(len(ids), "failed" if error else "delivered")
             if error:

@@ -10,6 +10,9 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC
+from email.message import Message
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.error import URLError
 
@@ -29,6 +32,7 @@ class Answer:
     status: int | None  # None if the receiver gave none
     summary: str  # in our own words, since the receiver's and the libraries' may quote the URL
     body: str = ""
+    retry_after: float = 0  # the seconds that the receiver asked to wait
 
     @property
     def is_delivered(self) -> bool:
@@ -49,9 +53,21 @@ def post(webhook: Webhook, event: Event, deadline: float, *, with_body: bool = F
                 with suppress(OSError, http.client.HTTPException):  # the status alone decides
                     quoted = reply.read(_SEARCHED_BYTES)
             said = webhook.hide_in(quoted.decode(errors="replace"))[:_QUOTED_CHARACTERS]
-            return Answer(reply.status, _describe_status(reply.status), said)
+            return Answer(reply.status, _describe_status(reply.status), said, _seconds_asked(reply.headers))
     except (OSError, http.client.HTTPException) as error:
         return Answer(None, _describe_failure(error.reason if isinstance(error, URLError) else error))
+
+
+def _seconds_asked(headers: Message) -> float:
+    """Retry-After has whole seconds or a date. Anything else counts as 0."""
+    text = str(headers.get("Retry-After", "")).strip()
+    if text.isdecimal():
+        return float(text)
+    try:
+        moment = parsedate_to_datetime(text)
+    except (ValueError, OverflowError):
+        return 0
+    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)
 
 
 def _describe_status(status: int) -> str:

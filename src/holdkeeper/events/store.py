@@ -8,6 +8,28 @@ from holdkeeper.db.connection import Database
 from holdkeeper.events.message import Event
 from holdkeeper.values import to_text
 
+_DELIVERY = """
+    WITH pending AS (
+        SELECT seq, at, attempts, last_attempt_at, last_error FROM holdkeeper.event
+        WHERE delivery = 'pending' AND EXISTS (SELECT FROM holdkeeper.webhook_in_use)
+    ), held_up AS (
+        SELECT * FROM pending WHERE last_error IS NULL OR seq > (
+            SELECT coalesce(max(seq), 0) FROM holdkeeper.event
+            WHERE delivery = 'delivered' AND seq > (SELECT min(seq) FROM pending))
+    )
+    SELECT true AS in_use, extract(epoch FROM moment - seen_at)::float8 AS unattended_seconds,
+           (SELECT count(*) FROM pending) AS pending,
+           (SELECT count(*) FROM pending) - (SELECT count(*) FROM held_up) AS rejected,
+           greatest(extract(epoch FROM moment - (SELECT min(at) FROM held_up)), 0)::float8 AS oldest_pending_seconds,
+           (SELECT count(last_error) FROM held_up) AS failing,
+           (SELECT coalesce(max(attempts), 0) FROM held_up WHERE last_error IS NOT NULL) AS most_attempts,
+           (SELECT last_error FROM pending WHERE last_error IS NOT NULL
+            ORDER BY last_attempt_at DESC LIMIT 1) AS last_error,
+           (SELECT count(*) FROM holdkeeper.event
+            WHERE delivery = 'failed' AND at > moment - interval '96 hours') AS given_up
+    FROM holdkeeper.webhook_in_use, holdkeeper.clock() moment
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Claim:
@@ -18,14 +40,23 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
+class Outcome:
+    claim: Claim
+    error: str | None  # None if the event was delivered
+    retry_after: float = 0  # the seconds that the receiver asked to wait
+
+
+@dataclass(frozen=True, slots=True)
 class Delivery:
     """How the webhook is doing."""
 
     in_use: bool = False
     unattended_seconds: float | None = None  # since a daemon with the URL last looked for events
     pending: int = 0
-    oldest_pending_seconds: float = 0
-    failing: int = 0  # pending events whose last attempt failed
+    # Pending events that failed, while a later one was delivered. So the fault is with them, and not with the webhook.
+    rejected: int = 0
+    oldest_pending_seconds: float = 0  # of the other pending events, as are the next two
+    failing: int = 0  # those whose last attempt failed
     most_attempts: int = 0  # of those
     last_error: str | None = None
     given_up: int = 0  # in the last day
@@ -46,20 +77,7 @@ def list_events(
 
 
 def delivery(database: Database) -> Delivery:
-    rows = database.rows(
-        """SELECT true AS in_use, extract(epoch FROM moment - seen_at)::float8 AS unattended_seconds, waiting.*,
-                  (SELECT last_error FROM holdkeeper.event WHERE delivery = 'pending' AND last_error IS NOT NULL
-                   ORDER BY last_attempt_at DESC LIMIT 1) AS last_error,
-                  (SELECT count(*) FROM holdkeeper.event
-                   WHERE delivery = 'failed' AND at > moment - interval '96 hours') AS given_up
-           FROM holdkeeper.webhook_in_use, holdkeeper.clock() moment, LATERAL (
-               SELECT count(*) AS pending,
-                      greatest(extract(epoch FROM moment - min(at)), 0)::float8 AS oldest_pending_seconds,
-                      count(last_error) AS failing,
-                      coalesce(max(attempts) FILTER (WHERE last_error IS NOT NULL), 0) AS most_attempts
-               FROM holdkeeper.event WHERE delivery = 'pending' AND seen_at IS NOT NULL) waiting""",
-        is_quick=True,
-    )
+    rows = database.rows(_DELIVERY, is_quick=True)
     return Delivery(**rows[0]) if rows else Delivery()
 
 
@@ -72,11 +90,15 @@ def claim(database: Database, most: int, *, with_retries: bool, seconds: float) 
     return [Claim(row["seq"], row["attempts"], _event(row), row["delivery"] == "failed") for row in rows]
 
 
-def finish(database: Database, ended: Sequence[tuple[Claim, str | None]]) -> None:
-    """Each claim comes with its attempt's error, or with None if the event was delivered."""
+def finish(database: Database, ended: Sequence[Outcome]) -> None:
     database.rows(
-        "SELECT holdkeeper.finish_attempts(%s::bigint[], %s::int[], %s::text[])",
-        [[claim.seq for claim, _ in ended], [claim.attempt for claim, _ in ended], [error for _, error in ended]],
+        "SELECT holdkeeper.finish_attempts(%s::bigint[], %s::int[], %s::text[], %s::float8[])",
+        [
+            [outcome.claim.seq for outcome in ended],
+            [outcome.claim.attempt for outcome in ended],
+            [outcome.error for outcome in ended],
+            [float(outcome.retry_after) for outcome in ended],
+        ],
     )
 
 

@@ -144,10 +144,11 @@ def _judge_audit(found: Status) -> None:
 
 def _judge_webhook(found: Status) -> None:
     webhook = found.webhook
-    waiting = f"{webhook.pending} in all, the oldest for {format_duration(webhook.oldest_pending_seconds)}"
+    held_up = webhook.pending - webhook.rejected
+    waiting = f"{held_up} in all, the oldest for {format_duration(webhook.oldest_pending_seconds)}"
     is_late = webhook.oldest_pending_seconds > _LONGEST_STALL_SECONDS
     if (unattended := webhook.unattended_seconds or 0) > _GONE_SECONDS:
-        if webhook.pending:  # only a warning, since the URL may have been taken away on purpose
+        if held_up:  # only a warning, since the URL may have been taken away on purpose
             found.warnings.append(
                 f"Events are waiting for the webhook ({waiting}), and no daemon has looked at them for "
                 f"{format_duration(unattended)}; give one HOLDKEEPER_WEBHOOK_URL, or see its log if it has that. "
@@ -160,6 +161,11 @@ def _judge_webhook(found: Status) -> None:
         )
     elif is_late:
         found.warnings.append(f"The webhook is behind, so events are waiting ({waiting}).")
+    if webhook.rejected:
+        found.warnings.append(
+            f"Some events have failed ({webhook.rejected} in all), though the webhook has delivered later ones. "
+            "They are tried again; see `holdkeeper events --delivery pending`."
+        )
     if webhook.given_up:
         found.warnings.append(
             f"Events were given up after 3 days without delivery ({webhook.given_up} in the last day); "

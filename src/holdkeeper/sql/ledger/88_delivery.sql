@@ -66,16 +66,18 @@ BEGIN
 END $$;
 
 -- Records how attempts ended; one with no error delivered its event. Safe to repeat. A failure counts only while its
--- attempt is the event's latest. The pause doubles from 2 s to an hour, less up to a quarter to spread retries.
-CREATE OR REPLACE FUNCTION holdkeeper.finish_attempts(seqs bigint[], numbers integer[], errors text[]) RETURNS void
-LANGUAGE sql SET lock_timeout = '2s' AS $$
+-- attempt is the event's latest. The pause doubles from 2 s to an hour, less up to a quarter to spread retries. It is
+-- at least the seconds that the receiver asked to wait, up to that hour.
+CREATE OR REPLACE FUNCTION holdkeeper.finish_attempts(
+    seqs bigint[], numbers integer[], errors text[], asked_waits double precision[] DEFAULT NULL
+) RETURNS void LANGUAGE sql SET lock_timeout = '2s' AS $$
     UPDATE holdkeeper.event SET
         delivery = CASE WHEN ended.error IS NULL THEN 'delivered' ELSE delivery END,
-        next_attempt_at = holdkeeper.clock()
-            + least(2 ^ least(attempts, 12), 3600) * (1 - random() / 4) * interval '1 s',
+        next_attempt_at = holdkeeper.clock() + interval '1 s' * least(
+            greatest(least(2 ^ least(attempts, 12), 3600) * (1 - random() / 4), ended.asked_wait), 3600),
         claimed_until = NULL,
         last_error = ended.error
-    FROM unnest(seqs, numbers, errors) ended(seq, number, error)
+    FROM unnest(seqs, numbers, errors, asked_waits) ended(seq, number, error, asked_wait)
     WHERE event.seq = ended.seq AND delivery <> 'delivered'
       AND (ended.error IS NULL OR attempts = ended.number AND claimed_until IS NOT NULL)
 $$;
