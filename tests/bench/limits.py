@@ -1,5 +1,6 @@
 """How far large changes of limits, and a client that is refused all the time, delay other calls."""
 
+import asyncio
 import multiprocessing
 import statistics
 import threading
@@ -13,7 +14,7 @@ from support.books import spend
 from support.limits import add_followers, events, sync
 
 from bench.loads import COST, ESTIMATE, Timing, call_until, in_turns, product_pair
-from holdkeeper import Ledger, OverBudget
+from holdkeeper import AsyncLedger, Ledger, OverBudget
 from holdkeeper.local import LocalPostgres
 
 _FILE_SIZE = 5000
@@ -80,15 +81,23 @@ def beside_refusals(url, rounds, seconds):
 
 
 def _be_refused(url, tenant, end):
-    """Returns its refusals a second."""
-    with Ledger(url) as ledger:
-        started, count = time.perf_counter(), 0
-        while (now := time.perf_counter()) < end:
-            time.sleep(max(started + count / _REFUSALS_A_SECOND - now, 0))
-            with suppress(OverBudget):
-                ledger.reserve(tenant, ESTIMATE, ttl=60)
-            count += 1
-    return count / (now - started)
+    """Returns its refusals a second. It calls on a schedule, since a caller that waits for each answer falls behind."""
+
+    async def refused_call(ledger):
+        with suppress(OverBudget):
+            await ledger.reserve(tenant, ESTIMATE, ttl=60)
+
+    async def keep_calling():
+        async with AsyncLedger(url) as ledger, asyncio.TaskGroup() as calls:
+            count = 0
+            while (now := time.perf_counter()) < end:
+                await asyncio.sleep(started + count / _REFUSALS_A_SECOND - now)
+                calls.create_task(refused_call(ledger))
+                count += 1
+        return count
+
+    started = time.perf_counter()
+    return asyncio.run(keep_calling()) / (time.perf_counter() - started)
 
 
 @contextmanager
