@@ -250,7 +250,7 @@ def test_hostile_names_and_labels_stay_text(ledger, url):
         (2, "--metadata must be a JSON object", "adjust company 1 --metadata model=x"),
     ],
 )
-def test_a_mistake_names_its_option_and_changes_nothing(ledger, url, code, said, command):
+def test_a_mistake_is_named_and_changes_nothing(ledger, url, code, said, command):
     before = ledger.budgets(), ledger.defaults()
     done = holdkeeper(url, "budget", *shlex.split(command), expect=code)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)

@@ -12,7 +12,7 @@ _DELIVERY = """
     WITH pending AS (
         SELECT seq, at, attempts, last_attempt_at, last_error FROM holdkeeper.event
         WHERE delivery = 'pending' AND EXISTS (SELECT FROM holdkeeper.webhook_in_use)
-    ), held_up AS (
+    ), held_up AS (  -- all but the rejected ones
         SELECT * FROM pending WHERE last_error IS NULL OR seq > (
             SELECT coalesce(max(seq), 0) FROM holdkeeper.event
             WHERE delivery = 'delivered' AND seq > (SELECT min(seq) FROM pending))
@@ -55,9 +55,9 @@ class Delivery:
     pending: int = 0
     # Pending events that failed, while a later one was delivered. So the fault is with them, and not with the webhook.
     rejected: int = 0
-    oldest_pending_seconds: float = 0  # of the other pending events, as are the next two
-    failing: int = 0  # those whose last attempt failed
-    most_attempts: int = 0  # of those
+    oldest_pending_seconds: float = 0  # of those that are not rejected
+    failing: int = 0  # pending events that are not rejected, and whose last attempt failed
+    most_attempts: int = 0  # of the failing ones
     last_error: str | None = None
     given_up: int = 0  # in the last day
 
