@@ -9,6 +9,7 @@ from uuid import UUID
 Amount: TypeAlias = Decimal | int | str | float
 Duration: TypeAlias = timedelta | int | float
 Period: TypeAlias = Literal["day", "week", "month", "lifetime"]
+Every: TypeAlias = Literal["day", "week", "month", "year"]
 Mode: TypeAlias = Literal["enforce", "observe", "blocked"]
 OutcomeName: TypeAlias = Literal["kept", "released", "settled", "already_closed", "failed"]
 
@@ -63,6 +64,22 @@ class Budget:
     warn_at: tuple[Decimal, ...]
     warn_below: Decimal | None
     balance: Balance
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """Credit of a prepaid budget. `amount` is always the sum of `used`, `expired`, `taken_back` and `remaining`."""
+
+    reference: str
+    category: str | None
+    amount: Decimal
+    used: Decimal
+    expired: Decimal
+    taken_back: Decimal
+    remaining: Decimal
+    granted_at: datetime
+    expires_at: datetime | None
+    priority: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,11 @@ from uuid import uuid4
 
 import psycopg
 import pytest
+from support import sql
 from support.books import SqlCaller, problems
+from support.credit import START
+
+from holdkeeper.testing import set_clock
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +25,20 @@ def tenant(ledger):
     name = uuid4().hex
     ledger.set_budget(name, cap=100, period="lifetime")
     return name
+
+
+@pytest.fixture
+def acct(ledger, url):
+    """The prepaid budget "acct", with the clock stopped. At the end, storing what is due must change no read."""
+    set_clock(ledger, START)
+    ledger.set_budget("acct", prepaid=True)
+    yield
+    assert problems(url) == []
+    read = "SELECT to_jsonb(r) FROM holdkeeper.grants r UNION SELECT to_jsonb(r) FROM holdkeeper.budgets r ORDER BY 1"
+    before = sql(url, read)
+    sql(url, "SELECT holdkeeper.bring_up_to_date(budget, holdkeeper.clock(), false) FROM holdkeeper.budget")
+    assert sql(url, read) == before
+    assert problems(url) == []
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ FOR_DAEMONS = FOR_BOTH | {
 }
 FOR_DAEMONS |= {"note_expiry_failure", "forget_failures", "finish_tick", "record_callers_expiry"}
 FOR_DAEMONS |= {"touch_daemon", "forget_daemon", "lease_relay", "retire_relay"}
-FOR_DAEMONS |= {"delete_idle_budgets", "claim_events", "finish_attempts", "retry_events"}
+FOR_DAEMONS |= {"delete_idle_budgets", "catch_up_credit", "claim_events", "finish_attempts", "retry_events"}
 FOR_DAEMONS |= {"cover_prefix", "drop_prefix", "note_policy_run"}
 
 RELATIONS = """

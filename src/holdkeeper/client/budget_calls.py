@@ -77,11 +77,6 @@ class BudgetCalls(Caller):
         return _has_changed((yield from self._configure("delete_default", prefix=to_text(prefix, "prefix"))))
 
     @operation
-    def grant(self, tenant: str, amount: Amount, *, reference: str | None = None) -> Steps[Balance]:
-        """Add credit to a prepaid budget, or raise each cap of another until it resets. A negative amount undoes it."""
-        return (yield from self._change_budget({"op": "grant"}, tenant, amount, reference, None))
-
-    @operation
     def adjust(
         self,
         tenant: str,

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 from uuid import UUID
 
-from holdkeeper.client.budget_calls import BudgetCalls
 from holdkeeper.client.caller import receipt
+from holdkeeper.client.credit_calls import CreditCalls
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import (
@@ -52,7 +52,7 @@ def reserve_call(
     return call
 
 
-class Calls(BudgetCalls):
+class Calls(CreditCalls):
     @operation
     def reserve(
         self,

@@ -18,7 +18,8 @@ _log = logging.getLogger("holdkeeper")
 
 Call: TypeAlias = dict[str, Any]  # as the SQL type `holdkeeper.call` has it
 
-SETTINGS = frozenset({"set_budget", "delete_budget", "set_default", "delete_default"})  # they change no money
+# These are sent one at a time, outside the batches.
+SETTINGS = frozenset({"set_budget", "delete_budget", "set_default", "delete_default", "set_allowance", "end_grant"})
 ESTIMATES = frozenset({"reserve", "resize"})
 
 

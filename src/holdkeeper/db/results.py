@@ -18,7 +18,7 @@ from holdkeeper.errors import (
     UnknownHold,
     UnknownTenant,
 )
-from holdkeeper.model import Balance, Budget, Hold, Period
+from holdkeeper.model import Balance, Budget, Grant, Hold, Period
 
 Result: TypeAlias = Mapping[str, Any]
 
@@ -28,6 +28,7 @@ HOLD_COLUMNS = (
     "metadata, at"
 )
 BUDGET_COLUMNS = "tenant, label, follows, settings, balance"  # and those that `budget_from_view` reads
+GRANT_COLUMNS = ", ".join(Grant.__dataclass_fields__)
 
 SUCCESSES = ("ok", "replayed")
 _REFUSAL_BY_STATUS = {
@@ -128,6 +129,11 @@ def budget_from_view(row: Mapping[str, Any]) -> Budget:
         warn_below=Decimal(settings["warn_below"]) if "warn_below" in settings else None,
         balance=_balance(row["balance"], False),
     )
+
+
+def grant_from_view(row: Mapping[str, Any]) -> Grant:
+    times = {name: row[name] and row[name].astimezone(UTC) for name in ("granted_at", "expires_at")}
+    return Grant(**{**row, **times})
 
 
 def _balance(figures: Mapping[str, Any], is_replay: bool) -> Balance:

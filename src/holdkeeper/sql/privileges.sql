@@ -10,7 +10,7 @@ DECLARE
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
         wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
-        delete_idle_budgets, claim_events, finish_attempts, retry_events,
+        delete_idle_budgets, catch_up_credit, claim_events, finish_attempts, retry_events,
         touch_daemon, forget_daemon, lease_relay, retire_relay, cover_prefix, drop_prefix, note_policy_run}';
     triggers CONSTANT text[] := '{complete_inserted_hold, count_inserted_holds}';
     -- These run with the caller's rights, and with the same settings as their copies above.
@@ -26,7 +26,11 @@ DECLARE
         links_of, stored_budget, as_of, resolved, in_force, with_settings, default_for, version_of_default,
         has_current_settings, summed_cap, with_caps, under_cap, caps_of, cap_json, balance_json, settings_record,
         default_record, allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog,
-        count_lapsed}';
+        count_lapsed, resets_at, warn_at_once, granted_cap, with_spend_summed, has_current_totals, needs_resolving,
+        to_number, priority_in, allowance_prefix, new_move, new_grant, has_account, account_of, lots_of, share_of,
+        side_by_side, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
+        open_holds, claims_on, kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
+        unstored_credit, due_moves, grants_of, allowance_record}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;

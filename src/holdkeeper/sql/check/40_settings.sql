@@ -9,18 +9,14 @@ WITH latest AS (
            recorded - CASE WHEN recorded -> 'prepaid' = 'true' THEN 'cap_usd' ELSE '' END AS recorded
     FROM (SELECT tenant_id, budget FROM holdkeeper.budget) stored FULL JOIN latest ON tenant_id = tenant
 ), grants AS (
-    SELECT tenant, kind = 'credit_granted' AS is_credit, at, amount FROM holdkeeper.records
-    WHERE kind IN ('credit_granted', 'cap_raised')
+    SELECT tenant, at, amount FROM holdkeeper.records WHERE kind = 'cap_raised'
 ), caps AS (
     SELECT name, cap.period, coalesce(cap.cap, 'Infinity') AS own,
-           CASE WHEN (budget).prepaid THEN 0
-                ELSE coalesce(recorded -> 'caps' ->> cap.period, recorded ->> 'cap_usd', 'Infinity')::numeric
-           END AS set_to,
-           (budget).prepaid, coalesce(sum(amount), 0) AS granted
+           coalesce(recorded -> 'caps' ->> cap.period, recorded ->> 'cap_usd', 'Infinity')::numeric AS set_to,
+           coalesce(sum(amount), 0) AS granted
     FROM compared CROSS JOIN holdkeeper.caps_of(budget) cap LEFT JOIN grants
-      ON tenant = name AND is_credit = (budget).prepaid
-     AND holdkeeper.local_day(budget, at) BETWEEN cap.first_day AND cap.end_day - 1
-    WHERE (budget).current_from < (budget).current_until GROUP BY 1, 2, 3, 4, 5
+      ON tenant = name AND holdkeeper.local_day(budget, at) BETWEEN cap.first_day AND cap.end_day - 1
+    WHERE (budget).current_from < (budget).current_until AND NOT (budget).prepaid GROUP BY 1, 2, 3, 4
 )
 SELECT name, 'has other settings than its audit records give it'
 FROM compared, LATERAL (SELECT (budget).*) has, holdkeeper.with_settings(budget, has.settings) due
@@ -36,11 +32,11 @@ WHERE (budget).defined AND (budget).current_from < (budget).current_until
    <> ARRAY(SELECT jsonb_object_keys((budget).settings -> 'caps') ORDER BY 1)
 UNION ALL
 SELECT name, format('has cap %s, but its audit records add up to %s', trim_scale(own), trim_scale(derived))
-FROM caps, LATERAL (SELECT CASE WHEN set_to = 0 AND NOT prepaid THEN 0 ELSE set_to + granted END) v(derived)
+FROM caps, LATERAL (SELECT CASE WHEN set_to = 0 THEN 0 ELSE greatest(set_to + granted, 0) END) v(derived)
 WHERE own <> derived
 UNION ALL
 SELECT tenant, format('has %s grant of %s at %s', CASE WHEN sum(copies) > 0 THEN 'an unrecorded' ELSE 'lost a' END,
                       trim_scale(amount), holdkeeper.time_text(at))
-FROM (SELECT tenant_id AS tenant, is_credit, at, amount, 1 AS copies FROM holdkeeper.granted
+FROM (SELECT tenant_id AS tenant, at, amount, 1 AS copies FROM holdkeeper.granted
       UNION ALL SELECT *, -1 FROM grants) both_sides
-GROUP BY tenant, is_credit, at, amount HAVING sum(copies) <> 0
+GROUP BY tenant, at, amount HAVING sum(copies) <> 0

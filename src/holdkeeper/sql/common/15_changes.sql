@@ -4,7 +4,7 @@
 DROP TYPE IF EXISTS holdkeeper.change, holdkeeper.dated_amount CASCADE;
 CREATE TYPE holdkeeper.dated_amount AS (at timestamptz, amount numeric);
 CREATE TYPE holdkeeper.change AS (
-    kind         text,     -- of its audit record, such as hold_settled
+    kind         text,     -- of its audit record, such as hold_settled; NULL once that is written
     op           text,     -- the call that made it
     actor        text,     -- NULL for an expiry
     policy       text,
@@ -30,7 +30,7 @@ BEGIN
         charge)
     SELECT at, kind, actor, CASE WHEN actor IS NOT NULL THEN session_user END, policy, tick_id, budgets[1], budgets[2:],
            hold_id, state, expires_at, amount, held_change, charge
-    FROM unnest(changes);
+    FROM unnest(changes) WHERE kind IS NOT NULL;
     RETURN true;
 END $$;
 
@@ -45,6 +45,7 @@ LANGUAGE sql STABLE AS $$
         'amount_usd', holdkeeper.amount_text(pending.amount),
         'budget', pending.budget,
         'charge_usd', holdkeeper.amount_text(pending.charge),
+        'credit', pending.credit,
         'expired_hold_ids', pending.expired_hold_ids,
         'expires_at', holdkeeper.time_text(pending.expires_at),
         'held_change_usd', CASE WHEN pending.kind <> 'hold_expired'

@@ -47,7 +47,7 @@ LANGUAGE sql VOLATILE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.new_hold(
-    call holdkeeper.call, also text[], at timestamptz, OUT hold holdkeeper.hold
+    call holdkeeper.call, also text[], is_on_credit boolean, at timestamptz, OUT hold holdkeeper.hold
 ) LANGUAGE plpgsql AS $$
 BEGIN
     hold.id := coalesce(call.hold_id, holdkeeper.new_id());
@@ -66,4 +66,5 @@ BEGIN
     hold.metadata := call.metadata;
     hold.by_hand := false;
     hold.is_unused := true;
+    hold.is_on_credit := is_on_credit;
 END $$;

@@ -23,6 +23,9 @@ LANGUAGE sql STABLE AS $$
         (day - interval '1 s') AT TIME ZONE budget.timezone + interval '1 s') END
 $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.resets_at(budget holdkeeper.budget) RETURNS timestamptz
+LANGUAGE sql STABLE AS $$ SELECT coalesce(holdkeeper.day_start(budget, budget.end_day), budget.renews_at) $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.quarter_of(at timestamptz) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE AS $$ SELECT date_bin('15 minutes', at, 'epoch') $$;
 
@@ -66,6 +69,10 @@ BEGIN
     budget.other_caps := NULL;
 END $$;
 
+-- The `warn_from` of a budget whose caps have changed. Any event may be due, so the next look must not be skipped.
+CREATE OR REPLACE FUNCTION holdkeeper.warn_at_once(budget holdkeeper.budget) RETURNS numeric
+LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN budget.settings ?| '{warn_at, warn_below}' THEN '-Infinity'::numeric END $$;
+
 -- The budget with these caps. Of two with the same available, the one that resets later is the one to wait for.
 CREATE OR REPLACE FUNCTION holdkeeper.with_caps(INOUT budget holdkeeper.budget, caps holdkeeper.period_cap[])
 LANGUAGE plpgsql STABLE AS $$
@@ -78,17 +85,30 @@ BEGIN
     budget.other_caps := (
         SELECT jsonb_agg(to_jsonb(c) || jsonb_build_object('spent', c.spent - tightest.spent) ORDER BY c.period)
         FROM unnest(caps) c WHERE c.period <> tightest.period);
-    -- With other caps any event may be due, so the next look for events must not be skipped.
-    budget.warn_from := CASE WHEN budget.settings ?| '{warn_at, warn_below}' THEN '-Infinity'::numeric END;
+    budget.warn_from := holdkeeper.warn_at_once(budget);
 END $$;
 
--- One of a budget's caps, `amount` for `period`, with what has been charged and granted in the period that has `today`.
+-- A cap as it is set, with the grants of its period. Negative ones cannot take it below 0.
+-- For a prepaid budget this is 0; see with_credit().
+CREATE OR REPLACE FUNCTION holdkeeper.granted_cap(budget holdkeeper.budget, cap holdkeeper.period_cap) RETURNS numeric
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    amount CONSTANT numeric := budget.settings -> 'caps' ->> cap.period;
+    since CONSTANT timestamptz := coalesce(holdkeeper.day_start(budget, cap.first_day), '-infinity');
+    until CONSTANT timestamptz := coalesce(holdkeeper.day_start(budget, cap.end_day), 'infinity');
+BEGIN
+    RETURN CASE WHEN amount > 0 THEN greatest(0, amount + (
+        SELECT coalesce(sum(granted.amount), 0) FROM holdkeeper.granted
+        WHERE tenant_id = budget.tenant_id AND at >= since AND at < until)) ELSE amount END;
+END $$;
+
+-- One of a budget's caps, with what has been charged and granted in the `period` that has `today`.
 CREATE OR REPLACE FUNCTION holdkeeper.summed_cap(
-    budget holdkeeper.budget, period text, amount numeric, today date, OUT cap holdkeeper.period_cap
+    budget holdkeeper.budget, period text, today date, OUT cap holdkeeper.period_cap
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    since timestamptz := '-infinity';
-    until timestamptz := 'infinity';
+    since timestamptz;
+    until timestamptz;
 BEGIN
     cap.period := period;
     IF period = 'lifetime' THEN
@@ -105,25 +125,38 @@ BEGIN
             SELECT coalesce(sum(spent), 0) FROM holdkeeper.quarter_total
             WHERE tenant_id = budget.tenant_id AND starts_at >= since AND starts_at < until);
     END IF;
-    cap.cap := CASE WHEN amount = 0 AND NOT budget.prepaid THEN 0 ELSE amount + (
-        SELECT coalesce(sum(granted.amount), 0) FROM holdkeeper.granted
-        WHERE tenant_id = budget.tenant_id AND at >= since AND at < until AND is_credit = budget.prepaid) END;
+    cap.cap := holdkeeper.granted_cap(budget, cap);
 END $$;
 
 -- The budget with its caps as of the periods that `at` lies in. No job resets anything: the first call of a new
 -- period, or after a change of settings, sums what lies between each period's two ends.
-CREATE OR REPLACE FUNCTION holdkeeper.in_period(INOUT budget holdkeeper.budget, at timestamptz)
+CREATE OR REPLACE FUNCTION holdkeeper.with_spend_summed(INOUT budget holdkeeper.budget, at timestamptz)
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     caps holdkeeper.period_cap[];
 BEGIN
-    IF at >= budget.current_from AND at < budget.current_until THEN
+    IF budget.prepaid AND budget.current_until > '-infinity' THEN  -- its one period has no end
         RETURN;
     END IF;
-    caps := ARRAY(SELECT holdkeeper.summed_cap(budget, key, value::numeric, holdkeeper.local_day(budget, at))
-                  FROM jsonb_each_text(coalesce(budget.settings -> 'caps', '{"month": null}')));
+    caps := ARRAY(SELECT holdkeeper.summed_cap(budget, period, holdkeeper.local_day(budget, at))
+                  FROM jsonb_object_keys(coalesce(budget.settings -> 'caps', '{"month": null}')) period);
     budget := holdkeeper.with_caps(budget, caps);
     SELECT coalesce(holdkeeper.day_start(budget, max(first_day)), '-infinity'),
            coalesce(holdkeeper.day_start(budget, min(end_day)), 'infinity')
     INTO budget.current_from, budget.current_until FROM unnest(caps);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.has_current_totals(budget holdkeeper.budget, at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT at >= budget.current_from AND at < budget.current_until $$;
+
+-- The budget with its totals as they are at `at`.
+CREATE OR REPLACE FUNCTION holdkeeper.in_period(INOUT budget holdkeeper.budget, at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT holdkeeper.has_current_totals(budget, at) THEN
+        budget := holdkeeper.with_spend_summed(budget, at);
+        IF budget.prepaid THEN
+            budget := holdkeeper.with_credit(budget, at);
+        END IF;
+    END IF;
 END $$;

@@ -27,7 +27,7 @@ $$;
 -- False if as_of() would change it.
 CREATE OR REPLACE FUNCTION holdkeeper.is_current(budget holdkeeper.budget, at timestamptz) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT at >= budget.current_from AND at < budget.current_until AND holdkeeper.has_current_settings(budget)
+    SELECT holdkeeper.has_current_totals(budget, at) AND holdkeeper.has_current_settings(budget)
 $$;
 
 -- Its row, or what the row of a name that was never used would be.
@@ -36,9 +36,9 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     SELECT * INTO budget FROM holdkeeper.budget stored WHERE tenant_id = tenant;
     IF NOT FOUND THEN
-        SELECT tenant, false, false, 0, '{}', '{}', 'UTC', false
+        SELECT tenant, false, false, 0, '{}', '{}', 'UTC', false, false
         INTO budget.tenant_id, budget.defined, budget.prepaid, budget.held, budget.own, budget.settings,
-             budget.timezone, budget.is_synced;
+             budget.timezone, budget.is_synced, budget.has_kept_credit;
     END IF;
 END $$;
 
@@ -77,8 +77,7 @@ DECLARE
     is_prepaid boolean := CASE
         WHEN budget.own ? 'prepaid' THEN (budget.own -> 'prepaid')::boolean
         WHEN budget.own ? 'caps' THEN false
-        WHEN budget.prepaid AND EXISTS (SELECT FROM holdkeeper.granted WHERE tenant_id = budget.tenant_id AND is_credit)
-            THEN true END;
+        WHEN budget.prepaid AND holdkeeper.has_account(budget.tenant_id) THEN true END;
 BEGIN
     SELECT * INTO followed FROM holdkeeper.budget_default WHERE prefix = budget.follows;
     IF NOT FOUND AND (budget.defined AND (is_prepaid OR budget.own ? 'caps')) IS NOT TRUE THEN
@@ -91,22 +90,29 @@ BEGIN
         coalesce(is_prepaid, (followed.settings -> 'prepaid')::boolean, false)));
 END $$;
 
--- The budget as it is at `at`. A name with no budget takes a default only when it `is_used`.
+-- A name with no budget takes a default only when it `is_used`.
+CREATE OR REPLACE FUNCTION holdkeeper.needs_resolving(budget holdkeeper.budget, is_used boolean) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT (is_used AND NOT budget.defined) OR NOT holdkeeper.has_current_settings(budget) $$;
+
+-- The budget as it is at `at`.
 CREATE OR REPLACE FUNCTION holdkeeper.as_of(INOUT budget holdkeeper.budget, at timestamptz, is_used boolean)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF (is_used AND NOT budget.defined) OR NOT holdkeeper.has_current_settings(budget) THEN
+    IF holdkeeper.needs_resolving(budget, is_used) THEN
         budget := holdkeeper.resolved(budget);
     END IF;
     budget := holdkeeper.in_period(budget, at);
 END $$;
 
--- Stores as_of() for a budget that is locked, with the record and the events that are due.
+-- Stores as_of() for a budget that is locked, with the records and the events that are due.
 CREATE OR REPLACE FUNCTION holdkeeper.bring_up_to_date(
     old holdkeeper.budget, at timestamptz, is_used boolean, OUT new holdkeeper.budget
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    new := holdkeeper.as_of(old, at, is_used);
+    new := CASE WHEN holdkeeper.needs_resolving(old, is_used) THEN holdkeeper.resolved(old) ELSE old END;
+    IF NOT holdkeeper.has_current_totals(new, at) THEN
+        new := CASE WHEN new.prepaid THEN holdkeeper.caught_up(new, at) ELSE holdkeeper.with_spend_summed(new, at) END;
+    END IF;
     IF (new.settings, new.follows) IS DISTINCT FROM (old.settings, old.follows) THEN
         PERFORM holdkeeper.record_settings(ARRAY[new], 'default', at);
     END IF;

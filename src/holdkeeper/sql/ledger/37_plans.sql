@@ -154,6 +154,7 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT NOT (step.new).also <@ coalesce((step.old).a
 CREATE OR REPLACE FUNCTION holdkeeper.save_settings(budgets holdkeeper.budget[], actor text, at timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM holdkeeper.close_credit_before(budgets, at);
     PERFORM holdkeeper.record_settings(budgets, actor, at);
     INSERT INTO holdkeeper.budget AS stored (
         tenant_id, own, follows, default_version, settings, is_synced, defined, prepaid, timezone, also, mode)
@@ -169,20 +170,6 @@ BEGIN
                             ELSE stored.own ->> 'mode' END,
         current_until = '-infinity', used_at = at;
 END $$;
-
-CREATE OR REPLACE FUNCTION holdkeeper.has_credit(budget holdkeeper.budget, at timestamptz) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    budget := holdkeeper.as_of(budget, at, false);
-    RETURN budget.prepaid AND budget.cap > budget.spent;
-END $$;
-
--- NULL unless the change from `stored` to `new` would drop credit.
-CREATE OR REPLACE FUNCTION holdkeeper.credit_refusal(stored holdkeeper.budget, new holdkeeper.budget, at timestamptz)
-RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN NOT new.prepaid AND holdkeeper.has_credit(stored, at) THEN holdkeeper.refusal('conflict', format(
-        'Budget %s has credit; take that back with a negative grant first.', to_json(new.tenant_id))) END
-$$;
 
 -- Locks the plan's budgets, sees that they are as it found them, and stores it.
 CREATE OR REPLACE FUNCTION holdkeeper.save_plan(plan holdkeeper.planned_budget[], actor text, lock_wait_ms integer)

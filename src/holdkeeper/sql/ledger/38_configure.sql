@@ -61,7 +61,9 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.is_on_settings(op text) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT op IN ('set_budget', 'delete_budget', 'set_default', 'delete_default', 'sync') $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT op IN ('set_budget', 'delete_budget', 'set_default', 'delete_default', 'sync', 'set_allowance', 'end_grant')
+$$;
 
 -- Applies one call on settings, and returns its answer.
 CREATE OR REPLACE FUNCTION holdkeeper.configure(call json, lock_wait_ms integer, client_version integer) RETURNS json
@@ -76,6 +78,8 @@ BEGIN
         RETURN holdkeeper.refusal('invalid_input', 'Deleting needs a transaction at READ COMMITTED.');
     END IF;
     CASE plan ->> 'op'
+    WHEN 'set_allowance', 'end_grant' THEN
+        RETURN holdkeeper.change_credit(plan, lock_wait_ms);
     WHEN 'set_budget', 'delete_budget' THEN
         plan := plan || jsonb_build_object('budgets', jsonb_build_object(plan ->> 'tenant', plan -> 'settings'));
     WHEN 'set_default', 'delete_default' THEN
@@ -138,5 +142,5 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN budget.own = '{}' AND budget.held = 0
                  AND budget.used_at <= now - (default_settings ->> 'delete_after')::double precision * interval '1 s'
                 THEN holdkeeper.some_member(budget.tenant_id, '{}') IS NULL
-                     AND NOT holdkeeper.has_credit(budget, now) END
+                     AND holdkeeper.credit_in_the_way(budget, now) IS NULL END
 $$;

@@ -34,7 +34,7 @@ BEGIN
         'held', holdkeeper.amount_text(budget.held),
         'available', holdkeeper.amount_text(holdkeeper.available(budget)),
         'period_start', holdkeeper.time_text(holdkeeper.day_start(budget, budget.first_day)),
-        'resets_at', holdkeeper.time_text(holdkeeper.day_start(budget, budget.end_day)));
+        'resets_at', holdkeeper.time_text(holdkeeper.resets_at(budget)));
 END $$;
 
 -- With several caps, it has each of them under `by_period` too.

@@ -31,7 +31,8 @@ BEGIN
     ELSIF before.id IS NOT NULL THEN
         effect := holdkeeper.step(call, before, names, at);
     ELSIF call.op = 'reserve' THEN
-        effect := holdkeeper.changed(holdkeeper.new_hold(call, names[2:], at), 'hold_reserved');
+        effect := holdkeeper.changed(
+            holdkeeper.new_hold(call, names[2:], holdkeeper.has_prepaid(budgets), at), 'hold_reserved');
     ELSE
         RETURN holdkeeper.decide_without_hold(call, budgets[1], names, at);
     END IF;
@@ -66,23 +67,21 @@ DECLARE
 BEGIN
     IF call.op = 'withdraw' THEN
         RETURN holdkeeper.only_answer(holdkeeper.answer('ok', NULL, at));
-    ELSIF call.op = 'grant' AND NOT own_budget.prepaid
-          AND (own_budget.cap IS NULL OR own_budget.settings -> 'caps' @? '$.* ? (@ == "0")') THEN
-        RETURN holdkeeper.only_answer(holdkeeper.refusal('invalid_input', format(
-            'Budget %s has %s, so a grant would change nothing; set its cap instead.', to_json(call.tenant),
-            CASE WHEN own_budget.cap IS NULL THEN 'no cap' ELSE 'a cap of 0' END)));
     ELSIF call.op = 'grant' THEN
-        INSERT INTO holdkeeper.granted (tenant_id, at, amount, is_credit)
-        VALUES (call.tenant, at, call.amount, own_budget.prepaid);
-        PERFORM holdkeeper.forget_refusals(call.tenant) WHERE own_budget.prepaid AND call.amount > 0;
+        decision.answer := holdkeeper.grant_refusal(call, own_budget, at);
+        IF decision.answer IS NOT NULL THEN
+            RETURN decision;
+        END IF;
+        INSERT INTO holdkeeper.granted (tenant_id, at, amount) SELECT call.tenant, at, call.amount
+        WHERE NOT own_budget.prepaid;
     END IF;
     PERFORM holdkeeper.save_receipt(call, names[1], at);
     decision.change := holdkeeper.change_of(call, CASE
         WHEN call.op = 'adjust' THEN 'spend_adjusted'
         WHEN own_budget.prepaid THEN 'credit_granted' ELSE 'cap_raised' END,
         names, NULL, NULL);
-    decision.answer := holdkeeper.answer(
-        'ok', NULL, at, NULL, holdkeeper.balance_json(holdkeeper.with_each_cap_changed(own_budget, decision.change)));
+    decision.answer := holdkeeper.answer('ok', NULL, at, NULL, holdkeeper.balance_json(
+        holdkeeper.with_give_back_expired(holdkeeper.with_each_cap_changed(own_budget, decision.change), at)));
     RETURN decision;
 END $$;
 
@@ -143,6 +142,7 @@ DECLARE
     is_same CONSTANT boolean := (
         SELECT (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount)
            AND coalesce(also, '{}') @> coalesce(call.also, '{}') AND coalesce(also, '{}') <@ coalesce(call.also, '{}')
+           AND (op <> 'grant' OR holdkeeper.has_same_terms(call))
         FROM holdkeeper.receipt
         WHERE (reference, tenant_id, op) = (call.reference, own_budget.tenant_id, call.op));
 BEGIN

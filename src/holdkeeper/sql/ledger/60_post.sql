@@ -29,7 +29,8 @@ DECLARE
     caps holdkeeper.period_cap[] := '{}';
 BEGIN
     FOR under IN SELECT * FROM holdkeeper.caps_of(budget) LOOP
-        under.cap := under.cap + coalesce(change.cap_change, 0);
+        under.cap := CASE WHEN change.kind = 'cap_raised' THEN holdkeeper.granted_cap(budget, under)
+                          ELSE under.cap + coalesce(change.cap_change, 0) END;
         under.spent := under.spent + change.charge + holdkeeper.outside_period(budget, under, change.undone);
         caps := array_append(caps, under);
     END LOOP;
@@ -121,16 +122,19 @@ CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at t
 LANGUAGE plpgsql AS $$
 DECLARE
     name text;
+    is_on_credit boolean := false;
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
         UPDATE holdkeeper.budget SET held = holdkeeper.held_after(budget, change)
         WHERE tenant_id = (
-            SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
+            SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED)
+        RETURNING prepaid OR is_on_credit INTO is_on_credit;
         CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.
         IF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN
             RAISE EXCEPTION 'budget is locked' USING ERRCODE = 'HK001', DETAIL = name;
         END IF;
     END LOOP;
-    RETURN holdkeeper.record_changes(ARRAY[change], at);
+    RETURN CASE WHEN NOT is_on_credit THEN holdkeeper.record_changes(ARRAY[change], at)
+                ELSE holdkeeper.post_expiry_to_credit(change, at) END;
 END $$;

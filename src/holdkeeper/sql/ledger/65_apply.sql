@@ -76,7 +76,12 @@ BEGIN
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);
-            budgets[slot] := holdkeeper.posted(budgets[slot], change, at);
+            IF holdkeeper.moves_credit(budgets[slot], change) THEN
+                changes := holdkeeper.recorded(changes, at);
+                budgets[slot] := holdkeeper.posted_to_credit(budgets[slot], change, call, holdkeeper.reserved(hold), at);
+            ELSE
+                budgets[slot] := holdkeeper.posted(budgets[slot], change, at);
+            END IF;
         END LOOP;
     END LOOP;
 
@@ -105,10 +110,10 @@ BEGIN
         INSERT INTO holdkeeper.hold (
             id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
             refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-            metadata, version, by_hand, is_unused)
+            metadata, version, by_hand, is_unused, is_on_credit)
         SELECT id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
                refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-               metadata, version, by_hand, is_unused
+               metadata, version, by_hand, is_unused, is_on_credit
         FROM unnest(holds[stored_count + 1:]);
     END IF;
     RETURN true;

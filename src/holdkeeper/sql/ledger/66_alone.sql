@@ -55,7 +55,7 @@ BEGIN
         budgets := own.budgets;
     END IF;
     FOREACH budget IN ARRAY budgets LOOP
-        IF NOT holdkeeper.is_current(budget, at) THEN
+        IF NOT holdkeeper.is_current(budget, at) OR budget.has_kept_credit THEN
             RETURN NULL;
         END IF;
     END LOOP;

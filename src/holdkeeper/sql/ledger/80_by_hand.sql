@@ -23,6 +23,7 @@ BEGIN
     NEW.first_amount := NEW.estimated_usd;
     NEW.created_at := coalesce(NEW.created_at, holdkeeper.clock());
     NEW.also := (holdkeeper.reach(ARRAY[NEW.tenant_id COLLATE "default"]))[2:];
+    NEW.is_on_credit := EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = ANY (NEW.tenant_id || NEW.also) AND prepaid);
     PERFORM set_config('holdkeeper.has_inserted_by_hand', 'on', true);
     RETURN NEW;
 END $$;
@@ -46,6 +47,10 @@ BEGIN
     -- This locks the budgets in order, and gives each unknown tenant a row to total its holds.
     INSERT INTO holdkeeper.budget (tenant_id) SELECT unnest(names)
     ON CONFLICT (tenant_id) DO UPDATE SET held = budget.held WHERE false;
+    -- Credit that has lapsed already is not kept for these holds.
+    PERFORM holdkeeper.caught_up(budget, at, ARRAY(SELECT id FROM inserted))
+    FROM holdkeeper.budget, holdkeeper.clock() at
+    WHERE tenant_id = ANY (names) AND prepaid AND NOT holdkeeper.has_current_totals(budget, at);
 
     call.op := 'reserve';
     call.actor := 'insert';

@@ -16,12 +16,20 @@ CREATE OR REPLACE VIEW holdkeeper.budgets AS
 SELECT stored.tenant_id AS tenant, trim_scale(budget.cap) AS cap, trim_scale(budget.spent) AS spent,
        trim_scale(budget.held) AS held, trim_scale(holdkeeper.available(budget)) AS available,
        holdkeeper.day_start(budget, budget.first_day) AS period_start,
-       holdkeeper.day_start(budget, budget.end_day) AS resets_at,
+       holdkeeper.resets_at(budget) AS resets_at,
        budget.period, budget.timezone, budget.prepaid, budget.also, budget.mode, stored.own ->> 'label' AS label,
        CASE WHEN budget.default_version IS NOT NULL THEN budget.follows END AS follows, stored.own, budget.settings,
        stored.is_synced, holdkeeper.balance_json(budget) AS balance
 FROM holdkeeper.budget stored, holdkeeper.as_of(stored, (SELECT holdkeeper.clock()), false) budget
 WHERE (stored.defined OR stored.follows IS NOT NULL) AND budget.defined;
+
+-- Every grant of credit as it is now. `number` orders a budget's grants, the oldest first.
+CREATE OR REPLACE VIEW holdkeeper.grants AS
+SELECT budget.tenant_id AS tenant, number, reference, category, amount, trim_scale(used) AS used,
+       trim_scale(expired) AS expired, trim_scale(taken_back) AS taken_back,
+       trim_scale(amount - used - expired - taken_back) AS remaining, granted_at, expires_at, priority
+FROM holdkeeper.budget, holdkeeper.grants_of(budget, (SELECT holdkeeper.clock()))
+WHERE EXISTS (SELECT FROM holdkeeper.credit_account WHERE tenant_id = budget.tenant_id);
 
 CREATE OR REPLACE VIEW holdkeeper.defaults AS SELECT prefix, settings, is_synced FROM holdkeeper.budget_default;
 
@@ -40,7 +48,8 @@ SELECT place, 'epoch'::timestamptz + ts_ns / 1000 * interval '1 us' AS at, subst
        CASE WHEN extra ->> 'kind' = 'ai.hold_expired' THEN 'expired' ELSE extra ->> 'state' END AS state,
        (extra ->> 'amount_usd')::numeric AS amount,
        coalesce((extra ->> 'held_change_usd')::numeric, -(extra ->> 'refund_amount_usd')::numeric) AS held_change,
-       (extra ->> 'charge_usd')::numeric AS charge, extra -> 'budget' AS settings
+       (extra ->> 'charge_usd')::numeric AS charge, extra -> 'budget' AS settings,
+       (extra ->> 'expires_at')::timestamptz AS expires_at, extra -> 'credit' AS credit
 FROM (SELECT seq AS place, ts_ns, extra FROM holdkeeper.audit
       UNION ALL
       SELECT (SELECT seq FROM holdkeeper.chain_head) + id, ts_ns, extra FROM holdkeeper.unsealed) every

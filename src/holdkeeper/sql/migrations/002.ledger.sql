@@ -17,6 +17,11 @@ ALTER INDEX IF EXISTS holdkeeper.cost_ledger_pkey RENAME TO daily_total_pkey;
 -- True until a call other than its own reserve has changed or renewed it. Only such a hold can be withdrawn.
 ALTER TABLE holdkeeper.hold ADD is_unused boolean NOT NULL DEFAULT false;
 
+-- True if it was taken against a prepaid budget. When credit lapses, the index finds that budget's open holds.
+ALTER TABLE holdkeeper.hold ADD is_on_credit boolean NOT NULL DEFAULT false;
+CREATE INDEX hold_open_on_credit ON holdkeeper.hold USING gin ((tenant_id || also)) WITH (fastupdate = off)
+    WHERE is_on_credit AND state = 'held';
+
 CREATE VIEW @host@.cost_ledger_hold AS SELECT * FROM holdkeeper.hold;
 CREATE VIEW @host@.cost_ledger AS SELECT * FROM holdkeeper.daily_total;
 
@@ -85,6 +90,8 @@ ALTER TABLE holdkeeper.budget
     ADD other_caps      jsonb,                       -- all but the one with the least available; see caps_of()
     ADD warn_from       numeric,                     -- the value of `spent` at which an event may be due
     ADD used_at         timestamptz,
+    ADD renews_at       timestamptz,                 -- of its allowance
+    ADD has_kept_credit boolean NOT NULL DEFAULT false,
     -- Its totals are right between these two. After that, or after a change of settings, they are summed afresh.
     ADD current_from    timestamptz NOT NULL DEFAULT '-infinity',
     ADD current_until   timestamptz NOT NULL DEFAULT '-infinity';
@@ -112,15 +119,155 @@ CREATE TABLE holdkeeper.budget_default (
     is_synced boolean NOT NULL
 );
 
+-- A grant on a capped budget raises the caps of the periods that it lies in.
 CREATE TABLE holdkeeper.granted (
     tenant_id text COLLATE "C" NOT NULL,
     at        timestamptz NOT NULL,
-    amount    numeric NOT NULL,
-    is_credit boolean NOT NULL  -- of a prepaid budget; otherwise it raises the caps of the periods that it lies in
+    amount    numeric NOT NULL
 );
-INSERT INTO holdkeeper.granted (tenant_id, at, amount, is_credit)
-SELECT tenant_id, at, amount, true FROM holdkeeper.receipt WHERE op = 'grant';
 CREATE INDEX granted_by_budget ON holdkeeper.granted (tenant_id, at);
+
+-- One row for each budget that has ever had credit or an allowance. Plain calls never touch it.
+CREATE TABLE holdkeeper.credit_account (
+    tenant_id     text COLLATE "C" PRIMARY KEY,
+    cap           numeric NOT NULL,      -- granted, less negative grants and what has expired
+    used          numeric NOT NULL,      -- how much of the budget's spend its grants have paid
+    to_take_back  numeric NOT NULL,      -- of negative grants, what no grant has paid yet
+    last_grant    integer NOT NULL,
+    timezone      text NOT NULL,         -- the budget's when this was stored, so a later change redates nothing
+    due_at        timestamptz,           -- its next expiry or renewal
+    current_until timestamptz NOT NULL,  -- that, or its next midnight
+    -- Its allowance, if it has `renews_at`.
+    allowance     jsonb,                 -- the terms of the next renewal; NULL if it stops there
+    starts_at     timestamptz,
+    anchor        timestamp,             -- the local time that anniversaries are counted from
+    anchor_every  text,
+    renewal       integer,               -- which anniversary `renews_at` is; 0 until the first grant
+    renews_at     timestamptz
+) WITH (fillfactor = 70);
+CREATE INDEX credit_account_due ON holdkeeper.credit_account (due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE holdkeeper.credit_grant (
+    tenant_id  text COLLATE "C" NOT NULL,
+    number     integer NOT NULL,            -- from 1, for each budget
+    reference  text COLLATE "C" NOT NULL,
+    is_renewal boolean NOT NULL,
+    terms      jsonb,                       -- as its call gave them, to tell a replay from a conflict
+    category   text,
+    priority   integer NOT NULL,
+    granted_at timestamptz NOT NULL,
+    expires_at timestamptz,                 -- a rollover or end_grant moves it
+    amount     numeric NOT NULL,
+    used       numeric NOT NULL DEFAULT 0,
+    expired    numeric NOT NULL DEFAULT 0,
+    taken_back numeric NOT NULL DEFAULT 0,
+    live       numeric NOT NULL DEFAULT 0,  -- the rest, but for what holds keep
+    PRIMARY KEY (number, tenant_id)
+);
+CREATE INDEX credit_grant_by_reference ON holdkeeper.credit_grant (tenant_id, reference);
+CREATE INDEX credit_grant_live ON holdkeeper.credit_grant (tenant_id, priority, expires_at, number) WHERE live > 0;
+
+-- All that has happened to credit. Its kinds:
+--   granted, renewed  a grant is made, by a call or by the allowance
+--   used              it pays for costs, or if negative, gets some back
+--   debited           a negative grant, in full and of no grant
+--   taken_back        it pays for negative grants
+--   ended             end_grant, with no amount
+--   kept, expired     it lapses, for a hold or for good
+CREATE TABLE holdkeeper.credit_move (
+    tenant_id    text COLLATE "C" NOT NULL,
+    at           timestamptz NOT NULL,
+    id           bigint GENERATED BY DEFAULT AS IDENTITY,  -- negative for those of version 1
+    day          date NOT NULL,  -- in the budget's time zone
+    kind         text NOT NULL,
+    grant_number integer,
+    amount       numeric NOT NULL,
+    expires_at   timestamptz,    -- of that credit, as it stood then
+    hold_id      uuid,           -- that keeps that credit
+    reference    text,           -- of a negative grant
+    PRIMARY KEY (tenant_id, at, id)
+);
+
+-- The `used` moves that no give-back has undone, as a stack. Each reaches to the next, and the last to the account's
+-- `used`.
+CREATE TABLE holdkeeper.credit_draw (
+    tenant_id    text COLLATE "C" NOT NULL,
+    used_before  numeric NOT NULL,
+    grant_number integer NOT NULL,
+    expires_at   timestamptz,  -- what is given back from then on expires
+    PRIMARY KEY (tenant_id, used_before)
+);
+
+-- Credit that has lapsed, but for one open hold.
+CREATE TABLE holdkeeper.kept_credit (
+    tenant_id    text COLLATE "C" NOT NULL,
+    hold_id      uuid NOT NULL,
+    grant_number integer NOT NULL,
+    lapsed_at    timestamptz NOT NULL,
+    id           bigint GENERATED ALWAYS AS IDENTITY,  -- the order in which the hold uses it
+    amount       numeric NOT NULL,
+    PRIMARY KEY (tenant_id, hold_id, grant_number, lapsed_at)
+);
+
+-- Version 1's credit becomes grants that never expire. Its moves are worked out here, and have no audit records but
+-- those of the calls. Think of a budget's credit as a pile: a grant adds the stretch from `bottom` to `top`, a negative
+-- grant takes from the top, and costs use it from 0 upwards. `lowest` is the lowest that the top has been since.
+CREATE TABLE holdkeeper.pile AS
+WITH stacked AS (
+    SELECT tenant_id, reference, at, amount, row_number() OVER in_order AS place, sum(amount) OVER in_order AS top,
+           CASE WHEN amount >= 0 THEN count(*) FILTER (WHERE amount >= 0) OVER in_order END::integer AS number
+    FROM holdkeeper.receipt WHERE op = 'grant'
+    WINDOW in_order AS (PARTITION BY tenant_id ORDER BY at, amount < 0, reference)
+)
+SELECT *, top - amount AS bottom, min(top) OVER (PARTITION BY tenant_id ORDER BY place DESC) AS lowest FROM stacked;
+
+INSERT INTO holdkeeper.credit_move (id, tenant_id, at, day, kind, grant_number, amount, reference)
+WITH spend AS (
+    SELECT tenant_id, spent_usd, sum(spent_usd) OVER (PARTITION BY tenant_id ORDER BY day.period) AS total,
+           least((day.period + 1)::timestamp AT TIME ZONE timezone - interval '1 us', now()) AS at
+    FROM holdkeeper.daily_total day JOIN holdkeeper.budget USING (tenant_id) WHERE prepaid
+), moves(tenant_id, at, stage, kind, number, amount, reference) AS (
+    SELECT tenant_id, at, 1, CASE WHEN amount < 0 THEN 'debited' ELSE 'granted' END, number, abs(amount),
+           CASE WHEN amount < 0 THEN reference END
+    FROM holdkeeper.pile
+    UNION ALL  -- what a grant pays of earlier negative ones
+    SELECT tenant_id, at, 2, 'taken_back', number, least(top, 0) - bottom, NULL
+    FROM holdkeeper.pile WHERE amount > 0 AND bottom < 0
+    UNION ALL  -- and of later ones
+    SELECT g.tenant_id, n.at, 2, 'taken_back', g.number, greatest(
+        least(g.top, min(n.top) OVER (PARTITION BY g.tenant_id, g.place ORDER BY n.place
+                                      ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING))
+        - greatest(n.top, g.bottom, 0), 0), NULL
+    FROM holdkeeper.pile g JOIN holdkeeper.pile n ON n.tenant_id = g.tenant_id AND n.place > g.place
+    WHERE g.amount > 0 AND n.amount < 0
+    UNION ALL  -- each day's costs, from what the negative grants have left
+    SELECT tenant_id, greatest(g.at, spend.at), 3, 'used', number,
+           greatest(least(total, lowest), bottom, 0) - greatest(least(total - spent_usd, lowest), bottom, 0), NULL
+    FROM holdkeeper.pile g JOIN spend USING (tenant_id) WHERE g.amount > 0
+)
+SELECT -row_number() OVER (ORDER BY at DESC, stage DESC, number DESC), tenant_id, at, at AT TIME ZONE timezone, kind,
+       number, trim_scale(amount), reference
+FROM moves JOIN holdkeeper.budget USING (tenant_id) WHERE amount <> 0 OR stage = 1;
+
+INSERT INTO holdkeeper.credit_grant (
+    tenant_id, number, reference, is_renewal, terms, priority, granted_at, amount, used, taken_back, live)
+SELECT tenant_id, number, reference, false, '{}', 50, at, amount, used, taken_back, amount - used - taken_back
+FROM holdkeeper.pile JOIN (
+    SELECT tenant_id, grant_number AS number, sum(CASE WHEN kind = 'used' THEN amount ELSE 0 END) AS used,
+           sum(CASE WHEN kind = 'taken_back' THEN amount ELSE 0 END) AS taken_back
+    FROM holdkeeper.credit_move GROUP BY 1, 2) totals USING (tenant_id, number);
+
+INSERT INTO holdkeeper.credit_draw (tenant_id, used_before, grant_number)
+SELECT tenant_id, sum(used) OVER (PARTITION BY tenant_id ORDER BY number) - used, number
+FROM holdkeeper.credit_grant WHERE used > 0;
+
+INSERT INTO holdkeeper.credit_account (tenant_id, cap, used, to_take_back, last_grant, timezone, current_until)
+SELECT tenant_id, sum(amount), coalesce(min(used), 0), greatest(-sum(amount), 0), count(number), min(timezone),
+       'infinity'
+FROM holdkeeper.pile JOIN holdkeeper.budget USING (tenant_id)
+LEFT JOIN (SELECT tenant_id, sum(used) AS used FROM holdkeeper.credit_grant GROUP BY 1) totals USING (tenant_id)
+GROUP BY tenant_id;
+DROP TABLE holdkeeper.pile;
 
 -- For adjustments.
 ALTER TABLE holdkeeper.receipt ADD also text[], ADD metadata jsonb;

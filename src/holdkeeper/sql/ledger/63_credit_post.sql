@@ -1,0 +1,146 @@
+-- The changes that move a prepaid budget's credit at once: a grant, a give-back, and any change of a hold that keeps
+-- credit. The budget must be locked and caught up.
+
+CREATE OR REPLACE FUNCTION holdkeeper.has_any_prepaid(budgets holdkeeper.budget[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    budget holdkeeper.budget;
+BEGIN
+    FOREACH budget IN ARRAY budgets LOOP
+        EXIT WHEN budget.prepaid;
+    END LOOP;
+    RETURN budget.prepaid;
+END $$;
+
+-- The same, with no call for the usual reserve.
+CREATE OR REPLACE FUNCTION holdkeeper.has_prepaid(budgets holdkeeper.budget[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN cardinality(budgets) = 1 THEN (budgets[1]).prepaid ELSE holdkeeper.has_any_prepaid(budgets) END
+$$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.keeps_credit(tenant text, keeper uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM holdkeeper.kept_credit WHERE (tenant_id, hold_id) = (tenant, keeper));
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.moves_credit(budget holdkeeper.budget, change holdkeeper.change) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT budget.prepaid AND (change.charge < 0 OR change.cap_change IS NOT NULL
+                               OR (budget.has_kept_credit AND holdkeeper.keeps_credit(budget.tenant_id, change.hold_id)))
+$$;
+
+-- Writes the records of a batch's changes so far, which must come before those of the moves that they cause.
+-- A grant needs none, since its move has one.
+CREATE OR REPLACE FUNCTION holdkeeper.recorded(INOUT changes holdkeeper.change[], at timestamptz)
+LANGUAGE plpgsql AS $$
+DECLARE
+    ignored boolean;
+BEGIN
+    FOR place IN 1 .. cardinality(changes) LOOP
+        CONTINUE WHEN (changes[place]).kind IS NULL;
+        ignored := (changes[place]).kind = 'credit_granted' OR holdkeeper.record_changes(ARRAY[changes[place]], at);
+        changes[place].kind := NULL;
+    END LOOP;
+END $$;
+
+-- Has the live credit pay what it owes.
+CREATE OR REPLACE FUNCTION holdkeeper.paid_up(INOUT budget holdkeeper.budget, at timestamptz)
+LANGUAGE plpgsql AS $$
+DECLARE
+    account CONSTANT holdkeeper.credit_account := holdkeeper.account_of(budget);
+    moves holdkeeper.credit_move[];
+BEGIN
+    IF budget.spent > account.used OR account.to_take_back > 0 THEN
+        moves := (holdkeeper.pay(
+            holdkeeper.lots_of(account), budget.spent - account.used, account.to_take_back, at)).moves;
+    END IF;
+    IF moves <> '{}' THEN
+        budget := holdkeeper.save_credit(budget, ROW(account, NULL, moves), at);
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.grant_change(
+    account holdkeeper.credit_account, call holdkeeper.call, at timestamptz
+) RETURNS holdkeeper.credit_change LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    made holdkeeper.credit_grant;
+    debit holdkeeper.credit_move;
+BEGIN
+    IF call.amount < 0 THEN
+        debit := holdkeeper.new_move('debited', NULL, -call.amount, at);
+        debit.reference := call.reference;
+        RETURN ROW(account, NULL, ARRAY[debit])::holdkeeper.credit_change;
+    END IF;
+    account.last_grant := account.last_grant + 1;
+    made := holdkeeper.new_grant(account.tenant_id, account.last_grant, call.reference, call.amount,
+                                 holdkeeper.grant_terms(call.terms), at, holdkeeper.expiry_in(call.terms, at));
+    RETURN ROW(account, ARRAY[made], ARRAY[holdkeeper.new_move('granted', made.number, made.amount, at, made.expires_at)]
+              )::holdkeeper.credit_change;
+END $$;
+
+-- As posted(), for a change that moves credit. `reserved` is what its hold reserves after it.
+CREATE OR REPLACE FUNCTION holdkeeper.posted_to_credit(
+    INOUT budget holdkeeper.budget, change holdkeeper.change, call holdkeeper.call, reserved numeric, at timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    account holdkeeper.credit_account;
+    moves holdkeeper.credit_move[];
+BEGIN
+    IF change.charge > 0 OR call.op = 'grant' THEN
+        budget := holdkeeper.paid_up(budget, at);  -- for the costs that came before it
+    END IF;
+    account := holdkeeper.account_of(budget);
+    budget.held := holdkeeper.held_after(budget, change);
+    budget.spent := budget.spent + coalesce(change.charge, 0);
+
+    IF call.op = 'grant' THEN
+        budget := holdkeeper.save_credit(budget, holdkeeper.grant_change(account, call, at), at, call.actor);
+        budget := holdkeeper.paid_up(budget, at);
+        PERFORM holdkeeper.forget_refusals(budget.tenant_id) WHERE call.amount > 0;
+    ELSE
+        moves := ARRAY(SELECT back FROM holdkeeper.give_back_moves(account, budget.spent, at) back) || ARRAY(
+            SELECT kept FROM holdkeeper.keeper_moves(
+                budget.tenant_id, change.hold_id,
+                greatest(least(change.charge, budget.spent - account.used), 0),  -- a surplus pays first
+                reserved, at) kept);
+        IF moves <> '{}' THEN
+            budget := holdkeeper.save_credit(budget, ROW(account, NULL, moves), at);
+            budget := CASE WHEN account.to_take_back > 0 THEN holdkeeper.paid_up(budget, at) ELSE budget END;
+        END IF;
+    END IF;
+    IF budget.warn_from IS NOT NULL THEN
+        budget := holdkeeper.warned(budget, at);
+    END IF;
+END $$;
+
+-- The budget as a negative adjustment will leave it, for the call's answer. `budget` has the new `spent`.
+CREATE OR REPLACE FUNCTION holdkeeper.with_give_back_expired(INOUT budget holdkeeper.budget, at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF budget.prepaid THEN
+        budget.cap := budget.cap - (
+            SELECT coalesce(sum(amount), 0) FROM holdkeeper.give_back_moves(holdkeeper.account_of(budget), budget.spent, at)
+            WHERE kind = 'expired');
+    END IF;
+END $$;
+
+-- The rest of an expiry that has lowered `held` on some prepaid budget. Its hold is still open in the table.
+CREATE OR REPLACE FUNCTION holdkeeper.post_expiry_to_credit(change holdkeeper.change, expired_at timestamptz)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    at CONSTANT timestamptz := holdkeeper.clock();  -- now that the budgets are locked
+    budgets holdkeeper.budget[] := '{}';
+    budget holdkeeper.budget;
+BEGIN
+    FOR budget IN SELECT * FROM holdkeeper.budget stored WHERE tenant_id = ANY (change.budgets) AND prepaid LOOP
+        budget.held := budget.held - change.held_change;
+        budgets := array_append(budgets, CASE WHEN holdkeeper.is_current(budget, at) THEN budget
+                                              ELSE holdkeeper.bring_up_to_date(budget, at, false) END);
+    END LOOP;
+    PERFORM holdkeeper.record_changes(ARRAY[change], expired_at);
+    change.charge := 0;
+    PERFORM holdkeeper.posted_to_credit(keeping, change, NULL, 0, at)
+    FROM unnest(budgets) keeping WHERE holdkeeper.moves_credit(keeping, change);
+    RETURN true;
+END $$;

@@ -1,0 +1,221 @@
+-- The calls on credit. A grant comes in a batch like any call on money. `end_grant` and `set_allowance` come alone, like
+-- the calls on settings, so the table has every hold that is open.
+
+-- NULL if the grant can be made.
+CREATE OR REPLACE FUNCTION holdkeeper.grant_refusal(call holdkeeper.call, budget holdkeeper.budget, at timestamptz)
+RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    subject CONSTANT text := 'Budget ' || to_json(call.tenant);
+    problem text := holdkeeper.terms_problem(call.terms, '{expires, priority, category}');
+    term CONSTANT text := CASE WHEN problem IS NULL THEN (
+        SELECT min(key) FROM jsonb_object_keys(jsonb_strip_nulls(call.terms)) key) END;
+BEGIN
+    problem := coalesce(problem, CASE
+        WHEN NOT budget.prepaid THEN CASE
+            WHEN term IS NOT NULL THEN format('%s is not prepaid, so a grant on it takes no %s.', subject, term)
+            WHEN budget.cap IS NULL OR budget.settings -> 'caps' @? '$.* ? (@ == "0")' THEN format(
+                '%s has %s, so a grant would change nothing; set its cap instead.', subject,
+                CASE WHEN budget.cap IS NULL THEN 'no cap' ELSE 'a cap of 0' END) END
+        WHEN call.amount < 0 AND term IS NOT NULL THEN format('a negative grant takes no %s.', term)
+        WHEN holdkeeper.expiry_in(call.terms, at) <= at
+            THEN format('expires must be in the future, and it is %s now.', holdkeeper.time_text(at))
+        WHEN call.reference ^@ holdkeeper.allowance_prefix()
+            THEN format('a reference that starts with %s is for allowances.', to_json(holdkeeper.allowance_prefix()))
+    END);
+    RETURN CASE
+        WHEN problem IS NOT NULL THEN holdkeeper.refusal('invalid_input', problem)
+        WHEN budget.prepaid AND call.amount > 0 AND holdkeeper.has_most_live_grants(budget, at) THEN holdkeeper.refusal(
+            'conflict', subject || ' has 10,000 grants with credit left, which is the limit; end some first.') END;
+END $$;
+
+-- An allowance's grants do not count, since nothing can refuse a renewal.
+CREATE OR REPLACE FUNCTION holdkeeper.has_most_live_grants(budget holdkeeper.budget, at timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    most CONSTANT integer := 10000;
+    account CONSTANT holdkeeper.credit_account := holdkeeper.account_of(budget);
+BEGIN
+    IF account.last_grant < most THEN
+        RETURN false;
+    END IF;
+    RETURN (SELECT count(*) >= most
+            FROM holdkeeper.pay(holdkeeper.lots_of(account), budget.spent - account.used, 0, at) paid, unnest(paid.lots)
+            WHERE amount > 0 AND NOT rolls_over);
+END $$;
+
+-- For a grant whose reference and amount are those of an earlier one.
+CREATE OR REPLACE FUNCTION holdkeeper.has_same_terms(call holdkeeper.call) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN holdkeeper.grant_terms(call.terms) = coalesce(
+        (SELECT terms FROM holdkeeper.credit_grant WHERE (tenant_id, reference) = (call.tenant, call.reference)), '{}');
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.credit_answer(status text, budget holdkeeper.budget) RETURNS json
+LANGUAGE sql STABLE AS $$ SELECT json_build_object('status', status, 'balance', holdkeeper.balance_json(budget)) $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.decide_end_grant(call jsonb, budget holdkeeper.budget, at timestamptz)
+RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    ended holdkeeper.credit_grant;
+    account holdkeeper.credit_account;
+    pieces holdkeeper.lot[];
+BEGIN
+    SELECT * INTO ended FROM holdkeeper.credit_grant
+    WHERE (tenant_id, reference) = (budget.tenant_id, call ->> 'reference');
+    IF NOT FOUND THEN
+        RETURN holdkeeper.refusal('invalid_input', format(
+            'Budget %s has no grant of credit with the reference %s.', call -> 'tenant', call -> 'reference'));
+    ELSIF ended.expires_at <= at THEN
+        RETURN holdkeeper.credit_answer('replayed', budget);
+    END IF;
+    budget := holdkeeper.paid_up(budget, at);
+    account := holdkeeper.account_of(budget);
+    pieces := ARRAY(
+        SELECT ROW(grant_number, amount, priority, expires_at, false, arrives_at,
+                   CASE WHEN grant_number = ended.number THEN at END)::holdkeeper.lot
+        FROM unnest(holdkeeper.lots_of(account)));
+    ended.expires_at := at;
+    budget := holdkeeper.save_credit(budget, ROW(
+        account, ARRAY[ended],
+        holdkeeper.new_move('ended', ended.number, 0, at, at) || holdkeeper.lapse_moves(budget, pieces, '{}', at, '{}')
+    ), at, call ->> 'actor');
+    RETURN holdkeeper.credit_answer('ok', holdkeeper.warned(budget, at));
+END $$;
+
+-- The number of the last anniversary that is not after `at`, or 0.
+CREATE OR REPLACE FUNCTION holdkeeper.last_anniversary(account holdkeeper.credit_account, at timestamptz)
+RETURNS integer LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    -- No period is longer than this, so the search starts at or before the answer.
+    number integer := greatest(((at AT TIME ZONE account.timezone)::date - account.anchor::date) / CASE
+        account.anchor_every WHEN 'day' THEN 1 WHEN 'week' THEN 7 WHEN 'month' THEN 31 ELSE 366 END - 1, 0);
+BEGIN
+    WHILE holdkeeper.anniversary(account, number + 1) AT TIME ZONE account.timezone <= at LOOP
+        number := number + 1;
+    END LOOP;
+    RETURN number;
+END $$;
+
+-- The account with an allowance that has granted nothing yet. If `start` has passed, the running period is due at once.
+CREATE OR REPLACE FUNCTION holdkeeper.with_start(
+    INOUT account holdkeeper.credit_account, start timestamptz, at timestamptz
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    account.starts_at := start;
+    account.anchor := start AT TIME ZONE account.timezone;
+    account.anchor_every := account.allowance ->> 'every';
+    account.renewal := holdkeeper.last_anniversary(account, at);
+    account.renews_at := CASE WHEN account.allowance IS NOT NULL THEN greatest(start, at) END;
+END $$;
+
+-- The field `credit` of an allowance's audit record. Its keys are sorted, for the hash.
+CREATE OR REPLACE FUNCTION holdkeeper.allowance_record(account holdkeeper.credit_account) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN account.allowance IS NOT NULL THEN json_build_object(
+        'amount_usd', account.allowance -> 'amount', 'every', account.allowance -> 'every',
+        'priority', account.allowance -> 'priority', 'rollover_usd', account.allowance -> 'rollover',
+        'start', holdkeeper.time_text(account.starts_at)) END
+$$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.decide_allowance(call jsonb, budget holdkeeper.budget, at timestamptz)
+RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    start CONSTANT timestamptz := holdkeeper.to_time(call -> 'terms' -> 'start');
+    old CONSTANT holdkeeper.credit_account := holdkeeper.account_of(budget);
+    new holdkeeper.credit_account := old;
+BEGIN
+    new.allowance := holdkeeper.allowance_terms(call -> 'terms');
+    IF old.renews_at IS NULL OR old.renewal = 0 THEN
+        new := holdkeeper.with_start(new, coalesce(start, CASE WHEN old.renews_at IS NULL THEN at END, old.starts_at), at);
+    ELSIF new.allowance IS NOT NULL AND start NOT IN (
+        old.starts_at, holdkeeper.anniversary(old, holdkeeper.last_anniversary(old, start)) AT TIME ZONE old.timezone)
+    THEN
+        RETURN holdkeeper.refusal('conflict', format(
+            'Budget %s has an allowance that runs until %s, and its start cannot move; leave start out, or stop the '
+            'allowance and set another from then on.', call -> 'tenant', holdkeeper.time_text(old.renews_at)));
+    END IF;
+    -- Also when nothing changes, so that a late retry cannot undo a later call.
+    INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
+    VALUES ('set_allowance', budget.tenant_id, call ->> 'reference', at);
+    IF (new.allowance, new.renews_at) IS NOT DISTINCT FROM (old.allowance, old.renews_at) THEN
+        RETURN holdkeeper.credit_answer('replayed', budget);
+    END IF;
+    INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, tenant_id, credit)
+    VALUES (at, 'allowance_set', coalesce(call ->> 'actor', 'application'), session_user, budget.tenant_id,
+            holdkeeper.allowance_record(new));
+    budget := holdkeeper.save_credit(budget, ROW(new, NULL, NULL), at);
+    RETURN holdkeeper.credit_answer('ok', holdkeeper.bring_up_to_date(budget, at, true));
+END $$;
+
+-- Applies `end_grant` or `set_allowance`, and returns its answer.
+CREATE OR REPLACE FUNCTION holdkeeper.change_credit(call jsonb, lock_wait_ms integer) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    tenant CONSTANT text := call ->> 'tenant';
+    problem CONSTANT text := coalesce(
+        holdkeeper.name_problem('tenant', tenant), holdkeeper.name_problem('reference', call ->> 'reference'),
+        holdkeeper.terms_problem(call -> 'terms', '{amount, every, rollover, start, priority, category}'));
+    budget holdkeeper.budget;
+    at timestamptz;
+BEGIN
+    IF problem IS NOT NULL THEN
+        RETURN holdkeeper.refusal('invalid_input', problem);
+    END IF;
+    budget := (holdkeeper.lock_budgets(ARRAY[tenant], lock_wait_ms, tenant))[1];
+    at := holdkeeper.clock();
+    IF budget.tenant_id IS NULL THEN
+        RETURN holdkeeper.without_budget(tenant);
+    END IF;
+    budget := holdkeeper.bring_up_to_date(budget, at, true);
+    RETURN CASE
+        WHEN EXISTS (SELECT FROM holdkeeper.receipt
+                     WHERE (reference, tenant_id, op) = (call ->> 'reference', tenant, call ->> 'op'))
+            THEN holdkeeper.credit_answer('replayed', budget)
+        WHEN NOT budget.defined THEN holdkeeper.unknown_tenant(tenant)
+        WHEN NOT budget.prepaid THEN holdkeeper.refusal('invalid_input', format(
+            'Budget %s is not prepaid, so %s is not for it.', to_json(tenant), call ->> 'op'))
+        WHEN holdkeeper.is_late((call ->> 'not_after')::double precision) THEN holdkeeper.refusal('busy', NULL)
+        WHEN call ->> 'op' = 'end_grant' THEN holdkeeper.decide_end_grant(call, budget, at)
+        ELSE holdkeeper.decide_allowance(call, budget, at) END;
+END $$;
+
+-- NULL unless the change from `stored` to `new` would drop credit.
+CREATE OR REPLACE FUNCTION holdkeeper.credit_refusal(stored holdkeeper.budget, new holdkeeper.budget, at timestamptz)
+RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    problem CONSTANT text := CASE WHEN NOT new.prepaid THEN holdkeeper.credit_in_the_way(stored, at) END;
+BEGIN
+    RETURN CASE WHEN problem IS NOT NULL
+                THEN holdkeeper.refusal('conflict', format('Budget %s has %s.', to_json(new.tenant_id), problem)) END;
+END $$;
+
+-- What a budget has that keeps it from being deleted, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.credit_in_the_way(budget holdkeeper.budget, at timestamptz) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    budget := holdkeeper.as_of(budget, at, false);
+    RETURN CASE
+        WHEN NOT budget.prepaid THEN NULL
+        WHEN budget.renews_at IS NOT NULL THEN 'an allowance; stop that first'
+        WHEN budget.has_kept_credit THEN 'credit that open holds have reserved; close those first'
+        WHEN budget.cap > budget.spent THEN 'credit; take that back with a negative grant first' END;
+END $$;
+
+-- Comes before new settings are stored. What is due belongs under the old ones, and a deleted budget renews nothing.
+-- A large plan would keep its budgets locked too long, so it leaves those that stay prepaid to their next calls.
+CREATE OR REPLACE FUNCTION holdkeeper.close_credit_before(budgets holdkeeper.budget[], at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    changed record;
+BEGIN
+    FOR changed IN
+        SELECT stored, new.prepaid FROM unnest(budgets) new,
+             LATERAL (SELECT stored FROM holdkeeper.budget stored WHERE tenant_id = new.tenant_id AND prepaid OFFSET 0) old
+        WHERE NOT new.prepaid OR cardinality(budgets) <= 200
+    LOOP
+        PERFORM holdkeeper.caught_up(changed.stored, at);
+        UPDATE holdkeeper.credit_account SET renews_at = NULL, due_at = NULL
+        WHERE tenant_id = (changed.stored).tenant_id AND NOT changed.prepaid;
+    END LOOP;
+END $$;
