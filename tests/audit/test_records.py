@@ -122,7 +122,7 @@ def test_every_change_is_recorded_without_its_reference_note_or_metadata(url):
     assert_paths_are_unique_and_safe(records)
     about = [record["extra"].get("hold_id") for record in records]
     assert [about.count(str(id)) for id in (settled, released, expired, judged)] == [5, 2, 4, 2]
-    assert about.count(None) == len(others) + 4
+    assert about.count(None) == len(others) + 5
 
 
 @pytest.mark.parametrize(

@@ -107,12 +107,14 @@ class Limits:
             )
             cap = None if base is None else base + raised
             available = None if base is None else cap - spent - held
-            if base == 0 and not settings["prepaid"]:
+            if base is not None and min(base, cap) <= 0 and not settings["prepaid"]:
                 cap, available = 0, min(-spent - held, 0)
             found.append(
                 Cap(period, cap, spent, held, available, following and datetime.combine(following, time(), zone))
             )
-        return sorted(found, key=lambda cap: (cap.available, NEVER - (cap.resets_at or NEVER), starts[cap.period]))
+        return sorted(
+            found, key=lambda cap: (cap.cap != 0, cap.available, NEVER - (cap.resets_at or NEVER), starts[cap.period])
+        )
 
     def allows_nothing(self, name):
         settings = self.settings(name)
@@ -120,8 +122,9 @@ class Limits:
 
     def lacking_room(self, names, amount, mode):
         def lacks(name):
-            available = self.caps(name)[0].available
-            return mode == "blocked" or self.allows_nothing(name) or (available is not None and available < amount)
+            cap = self.caps(name)[0]
+            is_closed = cap.cap == 0 and not self.settings(name)["prepaid"]
+            return mode == "blocked" or is_closed or (cap.available is not None and cap.available < amount)
 
         return {name for name in names if self.settings(name)["mode"] == mode and lacks(name)}
 

@@ -14,8 +14,8 @@ from typing import TextIO
 
 from holdkeeper.audit import relay
 from holdkeeper.daemon import endpoints, webhook_loop
+from holdkeeper.daemon.chores import CHORES, ChoreLoop
 from holdkeeper.daemon.contact import Contact
-from holdkeeper.daemon.idle_budgets import IdleBudgets
 from holdkeeper.daemon.log_queue import LogQueue
 from holdkeeper.daemon.logs import log, send_logs_to
 from holdkeeper.daemon.metrics import Metrics
@@ -47,7 +47,7 @@ class Daemon:
         self._contact = Contact(self._state)
         self._tick_loop = TickLoop(self._state, self._contact)
         self._policies = [PolicyLoop(self._state, url, *policy) for policy in settings.policies.items()]
-        self._idle_budgets = IdleBudgets(self._state, url)
+        self._chores = [ChoreLoop(self._state, url, chore) for chore in CHORES]
         self._webhook_loop = settings.webhook and webhook_loop.WebhookLoop(self._state, url, settings.webhook)
         self._delivering: Future[None] | None = None
         self._relay: relay.Relay | None = None
@@ -92,7 +92,8 @@ class Daemon:
 
     def _after_tick(self) -> None:
         if at := self._contact.touched_at:
-            self._idle_budgets.after_tick(at)
+            for chore in self._chores:
+                chore.after_tick(at)
 
     def _start_other_loops(self) -> None:
         state = self._state
@@ -116,7 +117,8 @@ class Daemon:
         for policy in self._policies:
             self._start("policy", policy.run)
         if kind == "ledger":
-            start_thread("idle-budgets", self._idle_budgets.run)
+            for chore in self._chores:
+                start_thread("chore", chore.run)
             if self._webhook_loop:
                 self._delivering = in_background("webhook", self._webhook_loop.run)
         elif self._webhook_loop:

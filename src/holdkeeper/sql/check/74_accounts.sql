@@ -12,7 +12,8 @@ WITH moved AS (
     SELECT DISTINCT ON (tenant) tenant COLLATE "C" AS tenant_id, credit AS recorded FROM holdkeeper.records
     WHERE kind = 'allowance_set' ORDER BY tenant, place DESC
 ), compared AS (
-    SELECT tenant_id, budget, account, moved, recorded, budget.prepaid AND current_from < budget.current_until AS is_summed
+    SELECT tenant_id, budget, account, moved, recorded,
+           budget.prepaid AND current_from < budget.current_until AS is_summed
     FROM holdkeeper.budget FULL JOIN holdkeeper.credit_account account USING (tenant_id)
     FULL JOIN moved USING (tenant_id) LEFT JOIN allowed USING (tenant_id)
     WHERE budget.prepaid OR budget.renews_at IS NOT NULL OR account.cap IS NOT NULL OR moved.cap IS NOT NULL
@@ -34,7 +35,8 @@ FROM compared WHERE is_summed AND (account).used > greatest((budget).spent, 0)
 UNION ALL
 SELECT tenant_id, 'has another allowance than its audit records give it' FROM compared
 WHERE recorded IS DISTINCT FROM holdkeeper.allowance_record(account)::jsonb
-   OR (budget).renews_at IS DISTINCT FROM CASE WHEN recorded IS NOT NULL THEN coalesce((account).renews_at, 'infinity') END
+   OR (budget).renews_at
+      IS DISTINCT FROM CASE WHEN recorded IS NOT NULL THEN coalesce((account).renews_at, 'infinity') END
    OR (account).renews_at <> CASE WHEN (account).renewal = 0 THEN (account).starts_at ELSE (moved).renewed_until END
 UNION ALL
 SELECT tenant_id, 'would miss an expiry or a renewal of its credit' FROM compared

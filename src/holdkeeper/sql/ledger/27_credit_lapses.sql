@@ -1,5 +1,5 @@
 -- What time does to credit: renewals, rollover, and lapses. Credit that lapses is kept for the open holds that were
--- counting on it, and the rest expires. Nothing here writes, so reads get the same result with no job, on a standby too.
+-- counting on it, and the rest expires. Nothing here writes, so reads need no job, and work on a standby.
 
 DROP TYPE IF EXISTS holdkeeper.claim CASCADE;
 -- What an open hold reserves beyond the credit that it keeps.
@@ -140,7 +140,8 @@ DECLARE
     kept holdkeeper.credit_move[] := '{}';
 BEGIN
     IF budget.held > 0 AND EXISTS (SELECT FROM unnest(pieces) WHERE lapses_at <= at AND amount > 0) THEN
-        kept := ARRAY(SELECT k FROM holdkeeper.kept_moves(pieces, holdkeeper.claims_on(budget, uncounted), times, at) k);
+        kept := ARRAY(
+            SELECT made FROM holdkeeper.kept_moves(pieces, holdkeeper.claims_on(budget, uncounted), times, at) made);
     END IF;
     RETURN kept || ARRAY(
         SELECT holdkeeper.new_move('expired', grant_number, sum(amount), lapses_at)

@@ -56,7 +56,8 @@ BEGIN
            g.expired + coalesce(more.expired, 0), g.taken_back + coalesce(more.taken_back, 0), g.granted_at,
            g.expires_at, g.priority
     FROM (SELECT * FROM holdkeeper.credit_grant stored
-          WHERE tenant_id = budget.tenant_id AND NOT EXISTS (SELECT FROM unnest(due.grants) d WHERE d.number = stored.number)
+          WHERE tenant_id = budget.tenant_id
+            AND NOT EXISTS (SELECT FROM unnest(due.grants) d WHERE d.number = stored.number)
           UNION ALL SELECT * FROM unnest(due.grants)) g
     LEFT JOIN holdkeeper.totals_by_grant(due.moves) more ON more.number = g.number;
 END $$;

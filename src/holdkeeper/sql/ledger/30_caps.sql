@@ -71,7 +71,9 @@ END $$;
 
 -- The `warn_from` of a budget whose caps have changed. Any event may be due, so the next look must not be skipped.
 CREATE OR REPLACE FUNCTION holdkeeper.warn_at_once(budget holdkeeper.budget) RETURNS numeric
-LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN budget.settings ?| '{warn_at, warn_below}' THEN '-Infinity'::numeric END $$;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN budget.settings ?| '{warn_at, warn_below}' THEN '-Infinity'::numeric END
+$$;
 
 -- The budget with these caps. Of two with the same available, the one that resets later is the one to wait for.
 CREATE OR REPLACE FUNCTION holdkeeper.with_caps(INOUT budget holdkeeper.budget, caps holdkeeper.period_cap[])

@@ -23,7 +23,8 @@ BEGIN
         SELECT account.tenant_id, at, at AT TIME ZONE account.timezone, kind, grant_number, amount, expires_at, hold_id,
                reference
         FROM unnest(moves)
-        RETURNING *, holdkeeper.move_record(credit_move) AS credit, kind IN ('granted', 'debited', 'ended') AS was_asked)
+        RETURNING *, holdkeeper.move_record(credit_move) AS credit,
+                  kind IN ('granted', 'debited', 'ended') AS was_asked)
     INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, tenant_id, amount, expires_at, credit)
     SELECT at, 'credit_' || kind, CASE WHEN was_asked THEN coalesce(actor, 'application') END,
            CASE WHEN was_asked THEN session_user END, tenant_id, amount, expires_at, credit
@@ -37,8 +38,9 @@ BEGIN
 END $$;
 
 -- Keeps the stack of draws and the holds' kept credit in step with the moves. Returns the account with its new totals.
-CREATE OR REPLACE FUNCTION holdkeeper.save_parts(INOUT account holdkeeper.credit_account, moves holdkeeper.credit_move[])
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.save_parts(
+    INOUT account holdkeeper.credit_account, moves holdkeeper.credit_move[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     made holdkeeper.credit_move;
 BEGIN
@@ -61,9 +63,10 @@ BEGIN
             INSERT INTO holdkeeper.kept_credit AS kept (tenant_id, hold_id, grant_number, lapsed_at, amount)
             VALUES (account.tenant_id, made.hold_id, made.grant_number, made.expires_at,
                     CASE WHEN made.kind = 'kept' THEN made.amount ELSE -made.amount END)
-            ON CONFLICT (tenant_id, hold_id, grant_number, lapsed_at) DO UPDATE SET amount = kept.amount + excluded.amount;
+            ON CONFLICT (tenant_id, hold_id, grant_number, lapsed_at)
+            DO UPDATE SET amount = kept.amount + excluded.amount;
             DELETE FROM holdkeeper.kept_credit
-            WHERE (tenant_id, hold_id, grant_number) = (account.tenant_id, made.hold_id, made.grant_number) AND amount = 0;
+            WHERE (tenant_id, hold_id, grant_number, amount) = (account.tenant_id, made.hold_id, made.grant_number, 0);
         END IF;
     END LOOP;
 END $$;
@@ -92,8 +95,8 @@ BEGIN
     INSERT INTO holdkeeper.credit_account (
         tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at, anchor,
         anchor_every, renewal, renews_at)
-    SELECT tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at, anchor,
-           anchor_every, renewal, renews_at
+    SELECT tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at,
+           anchor, anchor_every, renewal, renews_at
     FROM unnest(ARRAY[account])
     ON CONFLICT (tenant_id) DO UPDATE SET
         cap = excluded.cap, used = excluded.used, to_take_back = excluded.to_take_back,
@@ -145,21 +148,24 @@ BEGIN
     WHERE EXISTS (SELECT FROM unnest(due.moves) WHERE kind = 'renewed' AND amount > 0);
 END $$;
 
--- For the daemon, so that idle accounts get their events. It takes up to 50 budgets that are not locked, and returns
--- how many.
+-- For the daemon, so that idle accounts get their events. It passes over budgets that are locked, and returns how many
+-- it has caught up. It keeps those locked until its commit, so it stops after 50 ms.
 CREATE OR REPLACE FUNCTION holdkeeper.catch_up_credit() RETURNS integer
 LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 DECLARE
     ignored boolean := holdkeeper.admit(NULL) AND holdkeeper.commit_durably();
-    at timestamptz := holdkeeper.clock();
-    budgets CONSTANT holdkeeper.budget[] := ARRAY(
-        SELECT free.budget FROM holdkeeper.credit_account account, LATERAL (
-            SELECT budget FROM holdkeeper.budget WHERE tenant_id = account.tenant_id FOR NO KEY UPDATE SKIP LOCKED) free
-        WHERE due_at <= at ORDER BY due_at LIMIT 50);
+    stop_at CONSTANT timestamptz := clock_timestamp() + interval '50 ms';
+    due_by CONSTANT timestamptz := holdkeeper.clock();
+    tenant text;
+    budgets integer := 0;
 BEGIN
-    at := holdkeeper.clock();
-    PERFORM holdkeeper.bring_up_to_date(budget, at, false) FROM unnest(budgets) budget;
-    RETURN cardinality(budgets);
+    FOR tenant IN SELECT tenant_id FROM holdkeeper.credit_account WHERE due_at <= due_by ORDER BY due_at LOOP
+        PERFORM holdkeeper.bring_up_to_date(budget, holdkeeper.clock(), false)
+        FROM unnest(holdkeeper.lock_free_budgets(ARRAY[tenant])) budget;
+        budgets := budgets + FOUND::integer;
+        EXIT WHEN budgets > 0 AND clock_timestamp() > stop_at;
+    END LOOP;
+    RETURN budgets;
 EXCEPTION WHEN lock_not_available THEN
     RETURN 0;
 END $$;

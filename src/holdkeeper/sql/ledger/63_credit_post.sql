@@ -26,8 +26,9 @@ END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.moves_credit(budget holdkeeper.budget, change holdkeeper.change) RETURNS boolean
 LANGUAGE sql STABLE AS $$
-    SELECT budget.prepaid AND (change.charge < 0 OR change.cap_change IS NOT NULL
-                               OR (budget.has_kept_credit AND holdkeeper.keeps_credit(budget.tenant_id, change.hold_id)))
+    SELECT budget.prepaid AND (
+        change.charge < 0 OR change.cap_change IS NOT NULL
+        OR (budget.has_kept_credit AND holdkeeper.keeps_credit(budget.tenant_id, change.hold_id)))
 $$;
 
 -- Writes the records of a batch's changes so far, which must come before those of the moves that they cause.
@@ -65,23 +66,23 @@ CREATE OR REPLACE FUNCTION holdkeeper.grant_change(
 ) RETURNS holdkeeper.credit_change LANGUAGE plpgsql STABLE AS $$
 DECLARE
     made holdkeeper.credit_grant;
-    debit holdkeeper.credit_move;
+    first_move holdkeeper.credit_move;
 BEGIN
     IF call.amount < 0 THEN
-        debit := holdkeeper.new_move('debited', NULL, -call.amount, at);
-        debit.reference := call.reference;
-        RETURN ROW(account, NULL, ARRAY[debit])::holdkeeper.credit_change;
+        first_move := holdkeeper.new_move('debited', NULL, -call.amount, at);
+        first_move.reference := call.reference;
+        RETURN ROW(account, NULL, ARRAY[first_move])::holdkeeper.credit_change;
     END IF;
     account.last_grant := account.last_grant + 1;
     made := holdkeeper.new_grant(account.tenant_id, account.last_grant, call.reference, call.amount,
                                  holdkeeper.grant_terms(call.terms), at, holdkeeper.expiry_in(call.terms, at));
-    RETURN ROW(account, ARRAY[made], ARRAY[holdkeeper.new_move('granted', made.number, made.amount, at, made.expires_at)]
-              )::holdkeeper.credit_change;
+    first_move := holdkeeper.new_move('granted', made.number, made.amount, at, made.expires_at);
+    RETURN ROW(account, ARRAY[made], ARRAY[first_move])::holdkeeper.credit_change;
 END $$;
 
--- As posted(), for a change that moves credit. `reserved` is what its hold reserves after it.
+-- As posted(), for a change that moves credit. `hold` is as the change leaves it, or NULL if that is closed.
 CREATE OR REPLACE FUNCTION holdkeeper.posted_to_credit(
-    INOUT budget holdkeeper.budget, change holdkeeper.change, call holdkeeper.call, reserved numeric, at timestamptz
+    INOUT budget holdkeeper.budget, change holdkeeper.change, call holdkeeper.call, hold holdkeeper.hold, at timestamptz
 ) LANGUAGE plpgsql AS $$
 DECLARE
     account holdkeeper.credit_account;
@@ -103,7 +104,7 @@ BEGIN
             SELECT kept FROM holdkeeper.keeper_moves(
                 budget.tenant_id, change.hold_id,
                 greatest(least(change.charge, budget.spent - account.used), 0),  -- a surplus pays first
-                reserved, at) kept);
+                holdkeeper.reserved(hold), at) kept);
         IF moves <> '{}' THEN
             budget := holdkeeper.save_credit(budget, ROW(account, NULL, moves), at);
             budget := CASE WHEN account.to_take_back > 0 THEN holdkeeper.paid_up(budget, at) ELSE budget END;
@@ -120,8 +121,8 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF budget.prepaid THEN
         budget.cap := budget.cap - (
-            SELECT coalesce(sum(amount), 0) FROM holdkeeper.give_back_moves(holdkeeper.account_of(budget), budget.spent, at)
-            WHERE kind = 'expired');
+            SELECT coalesce(sum(amount), 0)
+            FROM holdkeeper.give_back_moves(holdkeeper.account_of(budget), budget.spent, at) WHERE kind = 'expired');
     END IF;
 END $$;
 
@@ -140,7 +141,7 @@ BEGIN
     END LOOP;
     PERFORM holdkeeper.record_changes(ARRAY[change], expired_at);
     change.charge := 0;
-    PERFORM holdkeeper.posted_to_credit(keeping, change, NULL, 0, at)
+    PERFORM holdkeeper.posted_to_credit(keeping, change, NULL, NULL, at)
     FROM unnest(budgets) keeping WHERE holdkeeper.moves_credit(keeping, change);
     RETURN true;
 END $$;

@@ -1,5 +1,5 @@
--- The calls on credit. A grant comes in a batch like any call on money. `end_grant` and `set_allowance` come alone, like
--- the calls on settings, so the table has every hold that is open.
+-- The calls on credit. A grant comes in a batch like any call on money. `end_grant` and `set_allowance` come alone,
+-- like the calls on settings, so the table has every hold that is open.
 
 -- NULL if the grant can be made.
 CREATE OR REPLACE FUNCTION holdkeeper.grant_refusal(call holdkeeper.call, budget holdkeeper.budget, at timestamptz)
@@ -127,7 +127,8 @@ DECLARE
 BEGIN
     new.allowance := holdkeeper.allowance_terms(call -> 'terms');
     IF old.renews_at IS NULL OR old.renewal = 0 THEN
-        new := holdkeeper.with_start(new, coalesce(start, CASE WHEN old.renews_at IS NULL THEN at END, old.starts_at), at);
+        new := holdkeeper.with_start(
+            new, coalesce(start, CASE WHEN old.renews_at IS NULL THEN at END, old.starts_at), at);
     ELSIF new.allowance IS NOT NULL AND start NOT IN (
         old.starts_at, holdkeeper.anniversary(old, holdkeeper.last_anniversary(old, start)) AT TIME ZONE old.timezone)
     THEN
@@ -211,7 +212,8 @@ DECLARE
 BEGIN
     FOR changed IN
         SELECT stored, new.prepaid FROM unnest(budgets) new,
-             LATERAL (SELECT stored FROM holdkeeper.budget stored WHERE tenant_id = new.tenant_id AND prepaid OFFSET 0) old
+             LATERAL (SELECT stored FROM holdkeeper.budget stored
+                      WHERE tenant_id = new.tenant_id AND prepaid OFFSET 0) old
         WHERE NOT new.prepaid OR cardinality(budgets) <= 200
     LOOP
         PERFORM holdkeeper.caught_up(changed.stored, at);

@@ -78,7 +78,7 @@ BEGIN
             slot := array_position(budget_names, name);
             IF holdkeeper.moves_credit(budgets[slot], change) THEN
                 changes := holdkeeper.recorded(changes, at);
-                budgets[slot] := holdkeeper.posted_to_credit(budgets[slot], change, call, holdkeeper.reserved(hold), at);
+                budgets[slot] := holdkeeper.posted_to_credit(budgets[slot], change, call, hold, at);
             ELSE
                 budgets[slot] := holdkeeper.posted(budgets[slot], change, at);
             END IF;

@@ -23,7 +23,8 @@ BEGIN
     NEW.first_amount := NEW.estimated_usd;
     NEW.created_at := coalesce(NEW.created_at, holdkeeper.clock());
     NEW.also := (holdkeeper.reach(ARRAY[NEW.tenant_id COLLATE "default"]))[2:];
-    NEW.is_on_credit := EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = ANY (NEW.tenant_id || NEW.also) AND prepaid);
+    NEW.is_on_credit := EXISTS (
+        SELECT FROM holdkeeper.budget WHERE tenant_id = ANY (NEW.tenant_id || NEW.also) AND prepaid);
     PERFORM set_config('holdkeeper.has_inserted_by_hand', 'on', true);
     RETURN NEW;
 END $$;
