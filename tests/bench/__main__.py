@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import limits, scale, speed, upgrade
+from bench import credit, limits, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -89,7 +89,22 @@ def report_limits(options):
             line(where, f"{rate:,.0f}", events, f"{ratio:.2f}x")
 
 
-PARTS = {"speed": report_speed, "scale": report_scale, "limits": report_limits, "upgrade": report_upgrade}
+def report_credit(options):
+    heading("A prepaid budget with", "Reserve and settle, p50 ms", "Over that with one grant")
+    for grants, p50_ms, ratio in credit.beside_grants(options.rounds, options.seconds):
+        line(grants, f"{p50_ms:.2f}", judged(f"{ratio:.2f}x", ratio <= 1.15))
+    heading("An allowance after five idle years", "`balance`", "The first reserve")
+    for allowance, *seconds in credit.catching_up():
+        line(allowance, *(f"{each:.3f} s" for each in seconds))
+
+
+PARTS = {
+    "speed": report_speed,
+    "scale": report_scale,
+    "limits": report_limits,
+    "credit": report_credit,
+    "upgrade": report_upgrade,
+}
 
 parser = argparse.ArgumentParser("make bench ARGS=")
 parser.add_argument("part", nargs="?", choices=PARTS, default="speed")

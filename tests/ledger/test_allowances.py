@@ -75,6 +75,13 @@ def test_a_start_in_the_past_grants_only_the_running_period(ledger):
     assert (grant.granted_at, grant.expires_at) == (START, utc("2026-01-31 00:00"))
 
 
+def test_costs_from_before_an_allowance_stay_with_the_grants_that_were_there(ledger, url):
+    ledger.grant("acct", 10, reference="pack")
+    spend(ledger, 4, "acct")
+    ledger.set_allowance("acct", 100)
+    assert (parts(ledger)["pack"], moves(url, "used")) == ((4, 0, 0, 6), [("used", 4, START)])
+
+
 def test_an_allowance_that_has_not_begun_can_be_replaced_or_removed(ledger):
     assert ledger.set_allowance("acct", 100, start=day(9)).available == 0
     assert ledger.set_allowance("acct", None).resets_at is None

@@ -15,6 +15,10 @@ TABLES = [
     "holdkeeper.budgets",
     "holdkeeper.charge",
     "holdkeeper.receipt",
+    "holdkeeper.grants",
+    "holdkeeper.credit_account",
+    "holdkeeper.credit_draw",
+    "(SELECT to_jsonb(kept) - 'id' FROM holdkeeper.kept_credit kept)",
 ]
 OPS = ["reserve"] * 3 + ["heartbeat", "progress", "resize", "settle", "release", "refund", "adjust", "grant"]
 
@@ -30,6 +34,8 @@ def random_calls(chance, count, ids):
             call["hold_id"] = chance.choice(ids[-6:])
         if call["op"] in ("reserve", "adjust", "grant", "refund"):
             call["reference"] = chance.choice("abcde")
+        if call["op"] == "grant" and chance.random() < 0.5:
+            call["terms"] = {"priority": chance.choice([1, 99]), "expires": 60}
         if call["op"] == "reserve":
             ids.append(UUID(int=chance.getrandbits(128)))
             call |= {"hold_id": ids[-1], "ttl_seconds": 60, "also": chance.choice([[], [], ["wallet"]])}
@@ -43,9 +49,11 @@ def random_calls(chance, count, ids):
     return calls
 
 
-def outcome(connection, batches):
+def outcome(ledger, connection, earlier, batches):
     with connection.transaction(force_rollback=True):
-        results = [result for batch in batches for result in apply(connection, batch)]
+        results = apply(connection, earlier)
+        ledger.using(connection).end_grant("wallet", "trial")  # so that some holds keep credit
+        results += [result for batch in batches for result in apply(connection, batch)]
         tables = [connection.execute(f"SELECT to_jsonb(r) FROM {table} r ORDER BY 1").fetchall() for table in TABLES]
         records = connection.execute("SELECT to_jsonb(r) - 'id' FROM holdkeeper.audit_pending r ORDER BY id").fetchall()
     return results, tables, records
@@ -57,11 +65,12 @@ def test_one_batch_gives_the_same_results_and_tables_as_single_calls(ledger, con
     ledger.set_budget("key", cap=60, period="day", also=["acme"])
     ledger.set_budget("wallet", prepaid=True)
     ledger.grant("wallet", 50, reference="opening")
+    ledger.grant("wallet", 30, reference="trial", priority=2)
     connection, chance, statuses = connect(autocommit=True), random.Random(seed), set()
     for _ in range(25):
         ids = [UUID(int=0)]
         earlier, calls = random_calls(chance, 10, ids), random_calls(chance, chance.randint(2, 50), ids)
-        singly = outcome(connection, [earlier, *([call] for call in calls)])
-        assert outcome(connection, [earlier, calls]) == singly
+        singly = outcome(ledger, connection, earlier, [[call] for call in calls])
+        assert outcome(ledger, connection, earlier, [calls]) == singly
         statuses |= {result["status"] for result in singly[0]}
     assert statuses >= {"ok", "replayed", "conflict", "over_budget", "hold_closed", "invalid_input", "unknown_hold"}

@@ -164,6 +164,17 @@ def test_an_expiry_racing_a_settle_gives_one_result_in_both_orders(ledger, url, 
     assert (figures(ledger, "acct"), parts(ledger)) == ((25, 0, 0), {"trial": (25, 25, 0, 0)})
 
 
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_end_grant_keeps_credit_for_a_hold_that_it_waited_for(ledger, url, connect, background, in_transaction):
+    ahead = connect()
+    ledger.using(ahead).reserve("acct", 40, ttl=None)
+    calls = ledger.using(connect(autocommit=True)) if in_transaction else ledger
+    ending = background.submit(calls.end_grant, "acct", "trial")
+    wait_for_lock_waiters(url)
+    ahead.commit()
+    assert (ending.result(timeout=60).available, parts(ledger)) == (0, {"trial": (0, 10, 0, 40)})
+
+
 @pytest.mark.parametrize("change", ["end_grant", "set_allowance", "reserve", "catch_up"])
 def test_an_old_snapshot_cannot_change_credit_that_has_changed(ledger, url, connect, change):
     old = ledger.using(connect(IsolationLevel.REPEATABLE_READ))

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from holdkeeper import Ledger
 from holdkeeper.testing import set_clock
 from support.books import utc
 from support.databases import sql
@@ -42,3 +43,23 @@ def moves(url, *kinds, tenant="acct"):
 def catch_up(url):
     """As the daemon does. Returns how many budgets had something due."""
     return sql(url, "SELECT holdkeeper.catch_up_credit()")[0][0]
+
+
+def add_grants(url, tenant, count, *, are_spent):
+    """Grants of 1, stored as one change, since a call for each would take too long. They have no receipts."""
+    sql(
+        url,
+        """SELECT holdkeeper.save_credit(budget, ROW(
+               jsonb_populate_record(account, jsonb_build_object('last_grant', last_grant + %s)), grants, moves), at)
+           FROM holdkeeper.budget, holdkeeper.account_of(budget) account, holdkeeper.clock() at, LATERAL (
+               SELECT array_agg(holdkeeper.new_grant(account.tenant_id, n, n::text, 1, '{"priority": 2}', at, NULL)),
+                      array_agg(holdkeeper.new_move('granted', n, 1, at))
+               FROM generate_series(last_grant + 1, last_grant + %s) n) made(grants, moves)
+           WHERE budget.tenant_id = %s""",
+        count,
+        count,
+        tenant,
+    )
+    with Ledger(url) as ledger:
+        ledger.adjust(tenant, count if are_spent else 0)
+        ledger.grant(tenant, 0)  # at which the grants pay

@@ -1,6 +1,7 @@
 """What a release stored opens whole after an upgrade."""
 
 import json
+import random
 import re
 import subprocess
 from dataclasses import asdict
@@ -10,12 +11,13 @@ import psycopg
 import pytest
 from support import Daemon, holdkeeper, holdkeeper_json, migrated, sql, wait_until
 from support.books import problems
+from support.credit import parts
 from support.holds import states
 from support.releases import FROZEN, RELEASES, frozen_site
 from support.roles import Site, administer
 from upgrade.freeze import HOSTS_OWN
 
-from holdkeeper import HoldkeeperError, Ledger, SchemaError
+from holdkeeper import Conflict, HoldkeeperError, Ledger, SchemaError
 from holdkeeper.db import schema
 from holdkeeper.local.binaries import find_binaries
 from holdkeeper.testing import set_clock
@@ -114,6 +116,55 @@ def test_the_chain_verifies_against_the_old_head_and_unsealed_changes_get_the_sa
     assert verified["head"] == site.before.head_when_sealed != site.before.head
     export = FROZEN / release / f"{site.kind}.jsonl"
     assert holdkeeper_json(None, "audit", "verify", "--file", export, "--head", verified["head"])["ok"]
+
+
+def test_prepaid_credit_becomes_grants_that_never_expire(site, ledger):
+    spent = ledger.balance("wallet").spent
+    assert parts(ledger, "wallet") == {
+        "invoice-1": (spent, 0, 0, 100 - spent),
+        "invoice-2": (0, 0, 20, 30),
+        "invoice-3": (0, 0, 0, 5),
+    }
+    assert {(grant.expires_at, grant.priority) for grant in ledger.grants("wallet")} == {(None, 50)}
+    used = "SELECT day, amount FROM holdkeeper.credit_move WHERE kind = 'used' ORDER BY 1"
+    daily = "SELECT day, spent FROM holdkeeper.daily_spend WHERE tenant = 'wallet' ORDER BY 1"
+    assert sql(site.app, used) == sql(site.app, daily)
+    with pytest.raises(Conflict):
+        ledger.grant("wallet", 100, reference="invoice-1", expires=60)
+    ledger.end_grant("wallet", "invoice-1")
+    ledger.adjust("wallet", -10)
+    assert parts(ledger, "wallet")["invoice-1"] == (spent - 10, 106 - spent, 0, 4)  # an open hold keeps 4
+    assert problems(site.app) == []
+
+
+def test_any_history_of_prepaid_credit_keeps_its_balance(site):
+    """Made by the release's own functions, with debts, and give-backs beyond all costs."""
+    chance, tenants = random.Random(1), [f"random:{number}" for number in range(40)]
+    figures = "SELECT cap, spent, available FROM unnest(%s::text[]) name, holdkeeper.balance(name)"
+    with psycopg.connect(site.owner, autocommit=True) as connection:
+        for tenant in tenants:
+            connection.execute("SELECT holdkeeper.set_budget(%s, '{\"prepaid\": true}', 'r', NULL, NULL)", [tenant])
+        for days in range(10):
+            at = site.before.now + timedelta(days=days)
+            clock = "CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql"
+            connection.execute(f"{clock} RETURN '{at}'::timestamptz")
+            calls = [
+                {"op": chance.choice(["grant", "adjust"]), "tenant": tenant, "amount": chance.randint(-12, 20)}
+                | {"reference": f"{days}{turn}"}
+                for tenant in tenants
+                for turn in range(chance.randrange(3))
+            ]
+            connection.execute("SELECT holdkeeper.apply(%s, 0)", [json.dumps(calls)])
+    before = sql(site.app, figures, tenants)
+    site.before.now = at
+    upgrade(site)
+    assert (sql(site.app, figures, tenants), problems(site.app)) == (before, [])
+    with Ledger(site.app) as ledger:
+        for tenant, (cap, spent, _) in zip(tenants, before, strict=True):
+            assert sum(grant.remaining for grant in ledger.grants(tenant)) == max(cap - max(spent, 0), 0)
+            ledger.adjust(tenant, -7)
+            ledger.grant(tenant, 3)
+    assert problems(site.app) == []
 
 
 def test_replays_still_replay(site, ledger):

@@ -149,7 +149,7 @@ BEGIN
         used := used - amount;
         RETURN NEXT holdkeeper.new_move('used', draw.grant_number, -amount, at);
         IF at >= least(draw.expires_at, (SELECT expires_at FROM holdkeeper.credit_grant
-                                         WHERE (number, tenant_id) = (draw.grant_number, draw.tenant_id))) THEN
+                                         WHERE (tenant_id, number) = (draw.tenant_id, draw.grant_number))) THEN
             RETURN NEXT holdkeeper.new_move('expired', draw.grant_number, amount, at);
         END IF;
     END LOOP;

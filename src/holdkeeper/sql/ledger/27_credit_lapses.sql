@@ -76,8 +76,8 @@ LANGUAGE plpgsql STABLE SET enable_bitmapscan = on SET enable_seqscan = off SET 
 DECLARE
     holds CONSTANT holdkeeper.hold[] := ARRAY(
         SELECT hold FROM holdkeeper.hold
-        WHERE state = 'held' AND is_on_credit AND tenant_id || also @> ARRAY[budget.tenant_id COLLATE "C"]
-          AND id <> ALL (uncounted));
+        WHERE is_on_credit AND (state = 'held') IS TRUE  -- which keeps the planner off the indexes of all open holds
+          AND tenant_id || also @> ARRAY[budget.tenant_id COLLATE "C"] AND id <> ALL (uncounted));
 BEGIN
     IF (SELECT sum(holdkeeper.reserved(hold)) FROM unnest(holds) hold) = budget.held THEN
         RETURN holds;
@@ -209,7 +209,7 @@ BEGIN
             grants[rolled.grant_number - last_stored].expires_at := rolled.expires_at;
         ELSE
             SELECT * INTO stored FROM holdkeeper.credit_grant
-            WHERE (number, tenant_id) = (rolled.grant_number, account.tenant_id);
+            WHERE (tenant_id, number) = (account.tenant_id, rolled.grant_number);
             stored.expires_at := rolled.expires_at;
             grants := array_append(grants, stored);
         END IF;

@@ -7,7 +7,7 @@ LANGUAGE sql STABLE AS $$
         'day', made.day, 'grant', made.grant_number, 'kept_for', made.hold_id,
         'priority', CASE WHEN made.kind IN ('granted', 'renewed') THEN (
             SELECT priority FROM holdkeeper.credit_grant
-            WHERE (number, tenant_id) = (made.grant_number, made.tenant_id)) END)
+            WHERE (tenant_id, number) = (made.tenant_id, made.grant_number)) END)
 $$;
 
 -- `actor` made the call, and is named on the move that the call asked for.
@@ -33,7 +33,7 @@ BEGIN
     FOR more IN SELECT * FROM holdkeeper.totals_by_grant(moves) LOOP
         UPDATE holdkeeper.credit_grant SET used = used + more.used, expired = expired + more.expired,
                                            taken_back = taken_back + more.taken_back, live = live + more.live
-        WHERE (number, tenant_id) = (more.number, account.tenant_id);
+        WHERE (tenant_id, number) = (account.tenant_id, more.number);
     END LOOP;
 END $$;
 
@@ -83,7 +83,7 @@ BEGIN
         tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount)
     SELECT tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount
     FROM unnest(change.grants)
-    ON CONFLICT (number, tenant_id) DO UPDATE SET expires_at = excluded.expires_at;
+    ON CONFLICT (tenant_id, number) DO UPDATE SET expires_at = excluded.expires_at;
     IF change.moves <> '{}' THEN
         PERFORM holdkeeper.save_moves(account, change.moves, actor);
         account := holdkeeper.save_parts(account, change.moves);

@@ -43,13 +43,19 @@ BEGIN
             WHERE amount > 0 AND NOT rolls_over);
 END $$;
 
--- For a grant whose reference and amount are those of an earlier one.
-CREATE OR REPLACE FUNCTION holdkeeper.has_same_terms(call holdkeeper.call) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.find_grant(tenant text, named text) RETURNS holdkeeper.credit_grant
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN holdkeeper.grant_terms(call.terms) = coalesce(
-        (SELECT terms FROM holdkeeper.credit_grant WHERE (tenant_id, reference) = (call.tenant, call.reference)), '{}');
+    RETURN (SELECT made FROM holdkeeper.credit_grant made
+            WHERE ARRAY[tenant_id, reference] = ARRAY[tenant, named] COLLATE "C" LIMIT 1);
 END $$;
+
+-- For a grant whose reference and amount are those of an earlier one.
+CREATE OR REPLACE FUNCTION holdkeeper.has_same_terms(call holdkeeper.call) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT holdkeeper.grant_terms(call.terms)
+         = coalesce((holdkeeper.find_grant(call.tenant, call.reference)).terms, '{}')
+$$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.credit_answer(status text, budget holdkeeper.budget) RETURNS json
 LANGUAGE sql STABLE AS $$ SELECT json_build_object('status', status, 'balance', holdkeeper.balance_json(budget)) $$;
@@ -57,20 +63,16 @@ LANGUAGE sql STABLE AS $$ SELECT json_build_object('status', status, 'balance', 
 CREATE OR REPLACE FUNCTION holdkeeper.decide_end_grant(call jsonb, budget holdkeeper.budget, at timestamptz)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    ended holdkeeper.credit_grant;
-    account holdkeeper.credit_account;
+    ended holdkeeper.credit_grant := holdkeeper.find_grant(budget.tenant_id, call ->> 'reference');
+    account CONSTANT holdkeeper.credit_account := holdkeeper.account_of(budget);
     pieces holdkeeper.lot[];
 BEGIN
-    SELECT * INTO ended FROM holdkeeper.credit_grant
-    WHERE (tenant_id, reference) = (budget.tenant_id, call ->> 'reference');
-    IF NOT FOUND THEN
+    IF ended.number IS NULL THEN
         RETURN holdkeeper.refusal('invalid_input', format(
             'Budget %s has no grant of credit with the reference %s.', call -> 'tenant', call -> 'reference'));
     ELSIF ended.expires_at <= at THEN
         RETURN holdkeeper.credit_answer('replayed', budget);
     END IF;
-    budget := holdkeeper.paid_up(budget, at);
-    account := holdkeeper.account_of(budget);
     pieces := ARRAY(
         SELECT ROW(grant_number, amount, priority, expires_at, false, arrives_at,
                    CASE WHEN grant_number = ended.number THEN at END)::holdkeeper.lot
@@ -177,8 +179,8 @@ BEGIN
         WHEN NOT budget.prepaid THEN holdkeeper.refusal('invalid_input', format(
             'Budget %s is not prepaid, so %s is not for it.', to_json(tenant), call ->> 'op'))
         WHEN holdkeeper.is_late((call ->> 'not_after')::double precision) THEN holdkeeper.refusal('busy', NULL)
-        WHEN call ->> 'op' = 'end_grant' THEN holdkeeper.decide_end_grant(call, budget, at)
-        ELSE holdkeeper.decide_allowance(call, budget, at) END;
+        WHEN call ->> 'op' = 'end_grant' THEN holdkeeper.decide_end_grant(call, holdkeeper.paid_up(budget, at), at)
+        ELSE holdkeeper.decide_allowance(call, holdkeeper.paid_up(budget, at), at) END;
 END $$;
 
 -- NULL unless the change from `stored` to `new` would drop credit.

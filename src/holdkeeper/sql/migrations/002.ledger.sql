@@ -20,7 +20,7 @@ ALTER TABLE holdkeeper.hold ADD is_unused boolean NOT NULL DEFAULT false;
 -- True if it was taken against a prepaid budget. When credit lapses, the index finds that budget's open holds.
 ALTER TABLE holdkeeper.hold ADD is_on_credit boolean NOT NULL DEFAULT false;
 CREATE INDEX hold_open_on_credit ON holdkeeper.hold USING gin ((tenant_id || also)) WITH (fastupdate = off)
-    WHERE is_on_credit AND state = 'held';
+    WHERE is_on_credit AND (state = 'held') IS TRUE;
 
 CREATE VIEW @host@.cost_ledger_hold AS SELECT * FROM holdkeeper.hold;
 CREATE VIEW @host@.cost_ledger AS SELECT * FROM holdkeeper.daily_total;
@@ -162,9 +162,10 @@ CREATE TABLE holdkeeper.credit_grant (
     expired    numeric NOT NULL DEFAULT 0,
     taken_back numeric NOT NULL DEFAULT 0,
     live       numeric NOT NULL DEFAULT 0,  -- the rest, but for what holds keep
-    PRIMARY KEY (number, tenant_id)
+    PRIMARY KEY (tenant_id, number)
 );
-CREATE INDEX credit_grant_by_reference ON holdkeeper.credit_grant (tenant_id, reference);
+-- As one value, or a plan that was made while the table was small could mistake this index for the primary key.
+CREATE INDEX credit_grant_by_reference ON holdkeeper.credit_grant ((ARRAY[tenant_id, reference]));
 CREATE INDEX credit_grant_live ON holdkeeper.credit_grant (tenant_id, priority, expires_at, number) WHERE live > 0;
 
 -- All that has happened to credit. Its kinds:
@@ -243,7 +244,8 @@ WITH spend AS (
     UNION ALL  -- each day's costs, from what the negative grants have left
     SELECT tenant_id, greatest(g.at, spend.at), 3, 'used', number,
            greatest(least(total, lowest), bottom, 0) - greatest(least(total - spent_usd, lowest), bottom, 0), NULL
-    FROM holdkeeper.pile g JOIN spend USING (tenant_id) WHERE g.amount > 0
+    FROM holdkeeper.pile g JOIN spend USING (tenant_id)
+    WHERE g.amount > 0 AND (total > bottom OR total - spent_usd > bottom)
 )
 SELECT -row_number() OVER (ORDER BY at DESC, stage DESC, number DESC), tenant_id, at, at AT TIME ZONE timezone, kind,
        number, trim_scale(amount), reference
