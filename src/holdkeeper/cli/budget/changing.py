@@ -1,4 +1,4 @@
-"""`budget set | block | unblock | delete | grant | adjust`."""
+"""`budget set | block | unblock | delete | adjust`."""
 
 import json
 from typing import Annotated, Any
@@ -7,12 +7,11 @@ import typer
 
 from holdkeeper.cli import pasted
 from holdkeeper.cli.budget import setting_options as options
-from holdkeeper.cli.budget.wording import changes_between, columns_in_use, describe_change, print_caps, tell
+from holdkeeper.cli.budget.wording import changes_between, describe_change, print_balance, tell
 from holdkeeper.cli.options import Json, Note, OperatorLedger, Reference, Url
-from holdkeeper.cli.output import print_json, say
+from holdkeeper.cli.output import print_json
 from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput, UnknownTenant
-from holdkeeper.model import Balance
 from holdkeeper.reports import budgets
 from holdkeeper.reports.settings import FIELDS, list_defaults, longest_prefix, mode_before_block, stored_budget
 
@@ -56,7 +55,7 @@ def set_budget(
             raise InvalidInput(f"There is no budget {tenant!r}, and a new one {options.NEEDS_A_CAP}")
         balance = ledger.set_budget(tenant, **arguments)
         tell(_describe_set(tenant, before, stored_budget(database, tenant)), as_json)
-    _print_balance(tenant, balance, as_json)
+    print_balance(tenant, balance, as_json)
 
 
 def _describe_set(tenant: str, before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
@@ -88,7 +87,7 @@ def block(tenant: str, url: Url = None, as_json: Json = False) -> None:
         tell(f"The budget {tenant!r} was blocked already, so nothing changed.", as_json)
     else:
         tell(f"Blocked the budget {tenant!r}.", as_json)
-    _print_balance(tenant, balance, as_json)
+    print_balance(tenant, balance, as_json)
 
 
 def unblock(tenant: str, url: Url = None, as_json: Json = False) -> None:
@@ -107,7 +106,7 @@ def unblock(tenant: str, url: Url = None, as_json: Json = False) -> None:
         for other in budgets.find_budget(ledger.database, tenant)["counts_against"]:
             if other["mode"] == "blocked":
                 tell(f"Its reserves are still refused, since {other['tenant']!r} is blocked.", as_json)
-    _print_balance(tenant, balance, as_json)
+    print_balance(tenant, balance, as_json)
 
 
 def delete(tenant: str, url: Url = None, as_json: Json = False) -> None:
@@ -121,14 +120,6 @@ def delete(tenant: str, url: Url = None, as_json: Json = False) -> None:
     tell(f"Deleted the budget {tenant!r}.{again}", as_json)
     if as_json:
         print_json({"deleted": tenant})
-
-
-def grant(tenant: str, amount: str, reference: Reference = None, url: Url = None, as_json: Json = False) -> None:
-    """Add credit to a prepaid budget, or raise each cap of another until it resets. A negative amount takes back."""
-    with OperatorLedger(url) as ledger:
-        tenant = pasted.tenant(ledger.database, tenant)
-        reference = pasted.budget_call_reference(ledger.database, reference, "grant", tenant)
-        _print_balance(tenant, ledger.grant(tenant, trim(amount), reference=reference), as_json)
 
 
 def adjust(
@@ -150,7 +141,7 @@ def adjust(
         reference = pasted.budget_call_reference(ledger.database, reference, "adjust", tenant)
         others = [pasted.tenant(ledger.database, name) for name in also or ()]
         balance = ledger.adjust(tenant, trim(amount), reference=reference, note=note, also=others, metadata=parsed)
-    _print_balance(tenant, balance, as_json)
+    print_balance(tenant, balance, as_json)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -160,13 +151,3 @@ def _json_object(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         pass
     raise InvalidInput("""--metadata must be a JSON object, such as '{"model": "gpt-4o"}'.""")
-
-
-def _print_balance(tenant: str, balance: Balance, as_json: bool) -> None:
-    figures = {"tenant": tenant} | budgets.figures(balance) | {"replayed": balance.replayed}
-    if as_json:
-        print_json(figures)
-        return
-    if balance.replayed:
-        say("This reference was applied before, so nothing changed.")
-    print_caps([figures], "period", *columns_in_use([figures], "mode"))

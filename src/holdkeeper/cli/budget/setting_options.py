@@ -29,7 +29,7 @@ Cap = Annotated[
 ]
 Period = Annotated[str | None, typer.Option(help="Of a single cap: day, week, month (the default) or lifetime.")]
 Timezone = Annotated[str | None, typer.Option(help="Whose calendar, such as Europe/Berlin; UTC by default.")]
-Prepaid = Annotated[bool, typer.Option("--prepaid", help="The cap is the sum of its grants.")]
+Prepaid = Annotated[bool, typer.Option("--prepaid", help="It spends grants of credit, and has no cap.")]
 Also = Annotated[
     list[str] | None,
     typer.Option(metavar="TENANT", help="A budget that its holds count against too. Repeatable; '' for none."),

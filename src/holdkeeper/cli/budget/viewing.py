@@ -8,13 +8,14 @@ import typer
 
 from holdkeeper.cli import pasted
 from holdkeeper.cli.budget.setting_options import Mode
-from holdkeeper.cli.budget.wording import FIGURES, as_row, columns_in_use, describe, print_caps
+from holdkeeper.cli.budget.wording import FIGURES, as_row, columns_in_use, describe, outlook, print_caps
 from holdkeeper.cli.holds import print_holds
 from holdkeeper.cli.options import Json, Url, day, open_database
 from holdkeeper.cli.output import cell, print_fields, print_json, print_json_pages, print_pages, say
 from holdkeeper.cli.pasted import trim
 from holdkeeper.reports import budgets
 from holdkeeper.reports.budgets import BudgetReport
+from holdkeeper.reports.credit_outlook import with_outlook
 
 Prefix = Annotated[str, typer.Option(help="Only budgets whose name starts with this.", show_default=False)]
 
@@ -22,9 +23,10 @@ _DAYS_OF_REFUSALS = 7
 
 
 def show(tenant: str, url: Url = None, as_json: Json = False) -> None:
-    """Why is this tenant refused? What its budgets have available, and the largest open holds in the way."""
+    """Why is this tenant refused? What is available, what expires or renews next, and the largest open holds."""
     with open_database(url) as database:
-        found = budgets.explain_budget(database, pasted.tenant(database, tenant))
+        found = with_outlook(database, budgets.explain_budget(database, pasted.tenant(database, tenant)))
+        found["counts_against"] = [with_outlook(database, other) for other in found["counts_against"]]
     if as_json:
         print_json(found)
         return
@@ -33,6 +35,8 @@ def show(tenant: str, url: Url = None, as_json: Json = False) -> None:
     for budget in shown:
         if budget["mode"] == "observe" and budget["available"] is not None and budget["available"] <= 0:
             say(f"{budget['tenant']} has nothing available, and would refuse if it did not only observe.")
+        for sentence in outlook(budget):
+            say(sentence)
     say()
     settings = _settings_in_words(found)
     print_fields(settings, *settings)

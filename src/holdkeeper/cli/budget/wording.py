@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from holdkeeper.cli.output import print_table
-from holdkeeper.reports.budgets import BudgetReport
+from holdkeeper.cli.output import cell, print_json, print_table
+from holdkeeper.model import Balance
+from holdkeeper.reports.budgets import BudgetReport, figures
 from holdkeeper.reports.settings import FIELDS, PERIODS, Settings, exact_duration
 from holdkeeper.values import printable
 
@@ -78,8 +79,32 @@ def columns_in_use(budgets: Iterable[Mapping[str, Any]], *columns: str) -> list[
 def print_caps(budgets: list[BudgetReport], *more_columns: str) -> None:
     """A row for each cap of each budget."""
     rows = [
-        as_row(budget | figures | {"period": period})
+        as_row(budget | of_cap | {"period": period})
         for budget in budgets
-        for period, figures in budget["by_period"].items()
+        for period, of_cap in budget["by_period"].items()
     ]
     print_table(rows, *FIGURES, *more_columns)
+
+
+def print_balance(
+    tenant: str, balance: Balance, as_json: bool, *, if_replayed: str = "This reference was applied before"
+) -> None:
+    shown = {"tenant": tenant} | figures(balance) | {"replayed": balance.replayed}
+    if as_json:
+        print_json(shown)
+        return
+    if balance.replayed:
+        tell(f"{if_replayed}, so nothing changed.", as_json)
+    print_caps([shown], "period", *columns_in_use([shown], "mode"))
+
+
+def outlook(budget: BudgetReport) -> Iterator[str]:
+    """A sentence each for a budget's next expiry and its next renewal, if it has them."""
+    tenant = budget["tenant"]
+    if expiry := budget.get("next_expiry"):
+        yield f"If {tenant} spends no more, {cell(expiry['amount'])} of its credit expires at {cell(expiry['at'])}."
+    if terms := budget.get("allowance"):
+        verb = "begins" if terms["start"] == budget["resets_at"] else "renews"
+        rollover = f"a rollover of up to {cell(terms['rollover'])}" if terms["rollover"] else "no rollover"
+        rate = f"{cell(terms['amount'])} a {terms['every']}"
+        yield f"The allowance of {tenant} {verb} at {cell(budget['resets_at'])}: {rate}, with {rollover}."
