@@ -6,8 +6,11 @@ from decimal import Decimal
 
 import pytest
 from support import Daemon, holdkeeper, holdkeeper_json, sql, wait_until
+from support.credit import day
 from support.examples import copy_example, example_environment, running
 from support.pages import ROOT, code_blocks
+
+from holdkeeper.testing import set_clock
 
 FOLDER = ROOT / "examples/render_jobs"
 FRAME = Decimal("0.25")
@@ -49,8 +52,32 @@ def test_the_readme_runs(url, ledger, tmp_path):
     assert 3 <= frames_done(url, 2) < 200
     assert (killed.state, killed.charged) == ("reconciled", frames_done(url, 2) * FRAME)
     assert (queued.state, queued.charged) == ("held", 0)
-    assert ledger.balance("studio").available == 100 - 1 - killed.charged - 10
+    assert ledger.balance("studio").available == 5 + 50 + 100 - 1 - killed.charged - 10
     holdkeeper(url, "check")
+
+
+def test_a_job_outlives_the_trial_and_a_cancelled_plan_leaves_the_pack(url, ledger, order):
+    def billing(command, *arguments):
+        return run(url, "billing.py", command, "ada", *arguments).stdout
+
+    set_clock(ledger, day(0))
+    billing("sign-up")
+    order(4, "ada")
+    set_clock(ledger, day(20))
+    assert billing("sign-up") == "Nothing changed; 0 is available.\n"
+    billing("subscribe")
+    billing("buy-pack", 81)
+    run(url, "worker.py", "--seconds-per-frame", 0)
+    set_clock(ledger, day(55))
+    assert billing("cancel") == "Done; 175 is available.\n"
+
+    set_clock(ledger, day(90))
+    assert [(grant.category, grant.used, grant.expired, grant.remaining) for grant in ledger.grants("ada")] == [
+        ("trial", 1, 4, 0),
+        ("plan", 0, 50, 0),
+        ("pack", 0, 0, 100),
+        ("plan", 0, 50, 0),
+    ]
 
 
 def test_a_job_and_its_hold_commit_together_or_not_at_all(url, order):
