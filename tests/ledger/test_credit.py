@@ -112,6 +112,13 @@ def test_a_give_back_first_cancels_debt_and_beyond_all_costs_never_expires(ledge
     assert parts(ledger)["pack"] == (1, 0, 0, 9)
 
 
+def test_a_negative_grant_takes_a_surplus(ledger):
+    ledger.adjust("acct", -10)
+    ledger.grant("acct", -10)
+    ledger.grant("acct", 50, reference="day pass", expires=DAY)
+    assert (available_at(ledger, day(1)), parts(ledger)) == (0, {"day pass": (0, 50, 0, 0)})
+
+
 @pytest.mark.usefixtures("trial_and_pack")
 def test_end_grant_expires_what_is_left_and_what_comes_back(ledger):
     hold = spend(ledger, 60, "acct")

@@ -125,6 +125,18 @@ def test_a_negative_grant_leaves_kept_credit_to_its_hold(ledger):
     assert (ledger.balance("acct").available, parts(ledger)) == (-30, {"trial": (40, 10, 0, 0)})
 
 
+@pytest.mark.parametrize(("surplus_on", "available"), [(0, 0), (15, 10)])
+def test_with_a_surplus_holds_within_their_estimates_make_no_debt(ledger, surplus_on, available):
+    first = ledger.reserve("acct", 40, ttl=None)
+    set_clock(ledger, day(surplus_on))
+    ledger.adjust("acct", -10)
+    assert available_at(ledger, day(15)) == available
+    second = ledger.reserve("acct", available, ttl=None)
+    ledger.settle(first.id, 40)
+    ledger.settle(second.id, available)
+    assert ledger.balance("acct").available == 0
+
+
 def test_a_hold_inserted_by_hand_keeps_only_credit_that_lapses_after_it(ledger, url):
     [(before,)] = sql(url, INSERT, 10, day(0))
     set_clock(ledger, day(15))

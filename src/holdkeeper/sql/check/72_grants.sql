@@ -1,5 +1,5 @@
 -- Each grant, against its moves. What was granted is used, expired, taken back or remaining, and what remains is live
--- or kept for a hold.
+-- or kept for a hold. Grant 0 has a budget's surplus, as a negative `used`.
 
 WITH moved AS (
     SELECT tenant_id, grant_number AS number,
@@ -35,16 +35,17 @@ FROM compared, LATERAL (VALUES
     ('granted', (stored).amount, 'parts',
      (stored).used + (stored).expired + (stored).taken_back + (stored).live + coalesce(kept, 0)),
     ('used', (stored).used, 'moves', (moved).used),
-    ('used', (stored).used, 'draws', drawn),
+    ('used', (stored).used, 'draws', CASE WHEN number = 0 THEN (stored).used ELSE drawn END),
     ('expired', (stored).expired, 'moves', (moved).expired),
     ('taken back', (stored).taken_back, 'moves', (moved).taken_back)
 ) figures(figure, own, source, derived)
 WHERE coalesce(own, 0) <> coalesce(derived, 0)
 UNION ALL
-SELECT tenant_id, format('has grant %s overdrawn', number) FROM compared WHERE least((stored).live, (stored).used) < 0
+SELECT tenant_id, format('has grant %s overdrawn', number) FROM compared
+WHERE (stored).live < 0 OR CASE WHEN number = 0 THEN (stored).used > 0 ELSE (stored).used < 0 END
 UNION ALL
 SELECT tenant_id, format('has grant %s on other terms than its audit records give it', number)
-FROM compared LEFT JOIN holdkeeper.credit_account account USING (tenant_id)
+FROM (SELECT * FROM compared WHERE number > 0) granted LEFT JOIN holdkeeper.credit_account account USING (tenant_id)
 WHERE ((stored).granted_at, (stored).is_renewal, (stored).priority)
       IS DISTINCT FROM ((moved).granted_at, (moved).is_renewal, coalesce(recorded_priority, 50))
    OR CASE WHEN (moved).is_renewal AND (moved).ended_at IS NULL  -- a rollover moves its expiry to the next renewal
@@ -53,7 +54,7 @@ WHERE ((stored).granted_at, (stored).is_renewal, (stored).priority)
            ELSE (stored).expires_at IS DISTINCT FROM coalesce((moved).ended_at, (moved).first_expiry) END
 UNION ALL
 SELECT tenant_id, format('has grant %s under a reference that it was not made with', number)
-FROM holdkeeper.credit_grant stored WHERE NOT is_renewal AND NOT EXISTS (
+FROM holdkeeper.credit_grant stored WHERE number > 0 AND NOT is_renewal AND NOT EXISTS (
     SELECT FROM holdkeeper.receipt
     WHERE (reference, tenant_id, op, at) = (stored.reference, stored.tenant_id, 'grant', stored.granted_at))
 UNION ALL

@@ -31,7 +31,7 @@ WHERE coalesce(own, 0) <> coalesce(derived, 0)
 UNION ALL
 SELECT tenant_id, format('has used %s of its grants, but has spent only %s',
                          trim_scale((account).used), trim_scale((budget).spent))
-FROM compared WHERE is_summed AND (account).used > greatest((budget).spent, 0)
+FROM compared WHERE is_summed AND (account).used > (budget).spent
 UNION ALL
 SELECT tenant_id, 'has another allowance than its audit records give it' FROM compared
 WHERE recorded IS DISTINCT FROM holdkeeper.allowance_record(account)::jsonb

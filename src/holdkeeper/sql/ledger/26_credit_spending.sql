@@ -56,10 +56,11 @@ BEGIN
     made.live := 0;
 END $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.has_account(tenant text) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.has_had_credit(tenant text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM holdkeeper.credit_account WHERE tenant_id = tenant);
+    RETURN EXISTS (SELECT FROM holdkeeper.credit_account
+                   WHERE tenant_id = tenant AND (last_grant > 0 OR cap < 0 OR renews_at IS NOT NULL));
 END $$;
 
 -- Its row, or what that would be before the budget's first credit.
@@ -135,7 +136,8 @@ BEGIN
 END $$;
 
 -- When give-backs have brought `spent` below what the grants have paid, the latest draws are undone. What returns to
--- credit that has lapsed or rolled over since its draw expires. Below 0, the surplus belongs to no grant.
+-- credit that has lapsed or rolled over since its draw expires. What is beyond all draws is a surplus, which goes to
+-- grant 0; see save_moves().
 CREATE OR REPLACE FUNCTION holdkeeper.give_back_moves(account holdkeeper.credit_account, spent numeric, at timestamptz)
 RETURNS SETOF holdkeeper.credit_move LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
@@ -153,6 +155,9 @@ BEGIN
             RETURN NEXT holdkeeper.new_move('expired', draw.grant_number, amount, at);
         END IF;
     END LOOP;
+    IF used > spent THEN
+        RETURN NEXT holdkeeper.new_move('used', 0, spent - used, at);
+    END IF;
 END $$;
 
 -- A hold pays `cost` from the credit that it keeps, in the order kept. Of the rest, it goes on keeping as much as it

@@ -185,7 +185,7 @@ BEGIN
         lots, budget.spent - account.used, account.to_take_back, least(at, account.current_until - interval '1 us'));
     lots := holdkeeper.with_lapse_times(paid.lots, times, coalesce(account.allowance ->> 'rollover', '0')::numeric);
     moves := holdkeeper.lapse_moves(budget, lots, times, at, uncounted) || moves || paid.moves
-        -- Only a give-back while the budget was deleted can be waiting here.
+        -- Only a give-back from before an upgrade, or while the budget was not prepaid, can be waiting here.
         || ARRAY(SELECT back FROM holdkeeper.give_back_moves(account, budget.spent, at) back);
 
     due.account := account;

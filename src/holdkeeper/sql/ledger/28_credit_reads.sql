@@ -11,7 +11,7 @@ DECLARE
     account holdkeeper.credit_account := holdkeeper.account_of(budget);
     due holdkeeper.credit_change;
 BEGIN
-    IF account.due_at <= at OR account.used > greatest(budget.spent, 0) THEN
+    IF account.due_at <= at OR account.used > budget.spent THEN
         due := holdkeeper.credit_due(budget, at);
         account := due.account;
         SELECT account.cap + coalesce(sum(holdkeeper.cap_change_of(kind, amount)), 0),
@@ -56,7 +56,7 @@ BEGIN
            g.expired + coalesce(more.expired, 0), g.taken_back + coalesce(more.taken_back, 0), g.granted_at,
            g.expires_at, g.priority
     FROM (SELECT * FROM holdkeeper.credit_grant stored
-          WHERE tenant_id = budget.tenant_id
+          WHERE tenant_id = budget.tenant_id AND stored.number > 0
             AND NOT EXISTS (SELECT FROM unnest(due.grants) d WHERE d.number = stored.number)
           UNION ALL SELECT * FROM unnest(due.grants)) g
     LEFT JOIN holdkeeper.totals_by_grant(due.moves) more ON more.number = g.number;

@@ -77,7 +77,7 @@ DECLARE
     is_prepaid boolean := CASE
         WHEN budget.own ? 'prepaid' THEN (budget.own -> 'prepaid')::boolean
         WHEN budget.own ? 'caps' THEN false
-        WHEN budget.prepaid AND holdkeeper.has_account(budget.tenant_id) THEN true END;
+        WHEN budget.prepaid AND holdkeeper.has_had_credit(budget.tenant_id) THEN true END;
 BEGIN
     SELECT * INTO followed FROM holdkeeper.budget_default WHERE prefix = budget.follows;
     IF NOT FOUND AND (budget.defined AND (is_prepaid OR budget.own ? 'caps')) IS NOT TRUE THEN

@@ -31,6 +31,10 @@ BEGIN
     FROM saved ORDER BY id;
 
     FOR more IN SELECT * FROM holdkeeper.totals_by_grant(moves) LOOP
+        IF more.number = 0 THEN  -- a surplus is the live credit of a grant of nothing, which is spent before any other
+            INSERT INTO holdkeeper.credit_grant (tenant_id, number, reference, is_renewal, priority, granted_at, amount)
+            VALUES (account.tenant_id, 0, '', false, -2147483648, (moves[1]).at, 0) ON CONFLICT DO NOTHING;
+        END IF;
         UPDATE holdkeeper.credit_grant SET used = used + more.used, expired = expired + more.expired,
                                            taken_back = taken_back + more.taken_back, live = live + more.live
         WHERE (tenant_id, number) = (account.tenant_id, more.number);
@@ -128,7 +132,7 @@ DECLARE
     instant record;
 BEGIN
     budget := holdkeeper.with_spend_summed(budget, at);
-    IF NOT holdkeeper.has_account(budget.tenant_id) THEN
+    IF NOT EXISTS (SELECT FROM holdkeeper.credit_account WHERE tenant_id = budget.tenant_id) THEN
         RETURN;
     END IF;
     due := holdkeeper.credit_due(budget, at, uncounted);

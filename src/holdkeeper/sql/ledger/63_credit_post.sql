@@ -45,19 +45,30 @@ BEGIN
     END LOOP;
 END $$;
 
--- Has the live credit pay what it owes.
+-- Stores some moves that make no grant.
+CREATE OR REPLACE FUNCTION holdkeeper.moved(
+    INOUT budget holdkeeper.budget, moves holdkeeper.credit_move[], at timestamptz
+) LANGUAGE plpgsql AS $$
+BEGIN
+    IF moves <> '{}' THEN
+        budget := holdkeeper.save_credit(budget, ROW(holdkeeper.account_of(budget), NULL, moves), at);
+    END IF;
+END $$;
+
+-- Brings the grants into line with `spent` and the negative grants: they get their give-backs, and pay what they owe.
 CREATE OR REPLACE FUNCTION holdkeeper.paid_up(INOUT budget holdkeeper.budget, at timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     account CONSTANT holdkeeper.credit_account := holdkeeper.account_of(budget);
-    moves holdkeeper.credit_move[];
+    owed CONSTANT numeric := greatest(budget.spent - account.used, 0);
 BEGIN
-    IF budget.spent > account.used OR account.to_take_back > 0 THEN
-        moves := (holdkeeper.pay(
-            holdkeeper.lots_of(account), budget.spent - account.used, account.to_take_back, at)).moves;
+    IF budget.spent < account.used THEN
+        budget := holdkeeper.moved(
+            budget, ARRAY(SELECT back FROM holdkeeper.give_back_moves(account, budget.spent, at) back), at);
     END IF;
-    IF moves <> '{}' THEN
-        budget := holdkeeper.save_credit(budget, ROW(account, NULL, moves), at);
+    IF owed > 0 OR account.to_take_back > 0 THEN
+        budget := holdkeeper.moved(budget, (holdkeeper.pay(
+            holdkeeper.lots_of(account), owed, account.to_take_back, at)).moves, at);
     END IF;
 END $$;
 
@@ -84,31 +95,24 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.posted_to_credit(
     INOUT budget holdkeeper.budget, change holdkeeper.change, call holdkeeper.call, hold holdkeeper.hold, at timestamptz
 ) LANGUAGE plpgsql AS $$
-DECLARE
-    account holdkeeper.credit_account;
-    moves holdkeeper.credit_move[];
 BEGIN
     IF change.charge > 0 OR call.op = 'grant' THEN
         budget := holdkeeper.paid_up(budget, at);  -- for the costs that came before it
     END IF;
-    account := holdkeeper.account_of(budget);
     budget.held := holdkeeper.held_after(budget, change);
     budget.spent := budget.spent + coalesce(change.charge, 0);
 
     IF call.op = 'grant' THEN
-        budget := holdkeeper.save_credit(budget, holdkeeper.grant_change(account, call, at), at, call.actor);
+        budget := holdkeeper.save_credit(
+            budget, holdkeeper.grant_change(holdkeeper.account_of(budget), call, at), at, call.actor);
         budget := holdkeeper.paid_up(budget, at);
         PERFORM holdkeeper.forget_refusals(budget.tenant_id) WHERE call.amount > 0;
-    ELSE
-        moves := ARRAY(SELECT back FROM holdkeeper.give_back_moves(account, budget.spent, at) back) || ARRAY(
-            SELECT kept FROM holdkeeper.keeper_moves(
-                budget.tenant_id, change.hold_id,
-                greatest(least(change.charge, budget.spent - account.used), 0),  -- a surplus pays first
-                holdkeeper.reserved(hold), at) kept);
-        IF moves <> '{}' THEN
-            budget := holdkeeper.save_credit(budget, ROW(account, NULL, moves), at);
-            budget := CASE WHEN account.to_take_back > 0 THEN holdkeeper.paid_up(budget, at) ELSE budget END;
-        END IF;
+    ELSIF budget.spent < (holdkeeper.account_of(budget)).used THEN
+        budget := holdkeeper.paid_up(budget, at);
+    END IF;
+    IF budget.has_kept_credit THEN
+        budget := holdkeeper.moved(budget, ARRAY(SELECT kept FROM holdkeeper.keeper_moves(
+            budget.tenant_id, change.hold_id, greatest(change.charge, 0), holdkeeper.reserved(hold), at) kept), at);
     END IF;
     IF budget.warn_from IS NOT NULL THEN
         budget := holdkeeper.warned(budget, at);

@@ -40,7 +40,7 @@ BEGIN
     END IF;
     RETURN (SELECT count(*) >= most
             FROM holdkeeper.pay(holdkeeper.lots_of(account), budget.spent - account.used, 0, at) paid, unnest(paid.lots)
-            WHERE amount > 0 AND NOT rolls_over);
+            WHERE amount > 0 AND NOT rolls_over AND grant_number > 0);
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.find_grant(tenant text, named text) RETURNS holdkeeper.credit_grant

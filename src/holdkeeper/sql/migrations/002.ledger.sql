@@ -149,7 +149,7 @@ CREATE INDEX credit_account_due ON holdkeeper.credit_account (due_at) WHERE due_
 
 CREATE TABLE holdkeeper.credit_grant (
     tenant_id  text COLLATE "C" NOT NULL,
-    number     integer NOT NULL,            -- from 1, for each budget
+    number     integer NOT NULL,            -- from 1, for each budget; 0 has what was given back beyond all costs
     reference  text COLLATE "C" NOT NULL,
     is_renewal boolean NOT NULL,
     terms      jsonb,                       -- as its call gave them, to tell a replay from a conflict
