@@ -29,8 +29,10 @@ def budget(url, ledger):
 
 def test_grants_take_their_terms_and_are_listed(budget, ledger, url):
     assert budget("grants acct") == ["The budget 'acct' has no grants."]
-    budget("grant acct 50 --reference trial --expires 14d --category ' trial '")
-    budget("grant acct 20 --reference gift --expires '2026-03-01 09:00+09:00' --priority -1")
+    trial = budget("grant acct 50 --reference trial --expires 14d --category ' trial '")
+    gift = budget("grant acct 20 --reference gift --expires '2026-03-01 09:00+09:00' --priority -1")
+    assert trial[0] == "Granted credit that expires in 14d."
+    assert gift[0] == "Granted credit that expires at 2026-03-01T00:00:00Z."
     ledger.grant("acct", 100, reference="pack")
     spend(ledger, 30, "acct")
     set_clock(ledger, utc("2026-02-20 12:00"))
@@ -79,7 +81,7 @@ def test_an_allowance_is_set_changed_shown_and_stopped(budget, ledger, url):
         "priority": 7,
         "renews_at": "2026-03-07T12:00:00Z",
     }
-    assert budget("allowance stop acct")[0] == "Stopped the allowance of 'acct'; it ends at 2026-03-07T12:00:00Z."
+    assert budget("allowance stop acct")[0] == "Stopped the allowance of 'acct' from 2026-03-07T12:00:00Z on."
     again = holdkeeper_json(url, "budget", "allowance", "stop", "acct")
     assert (again["available"], again["resets_at"], again["replayed"]) == ("300", None, True)
     assert budget("allowance show acct") == ["The budget 'acct' has no allowance that will renew."]

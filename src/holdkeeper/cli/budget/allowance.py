@@ -31,7 +31,7 @@ def set_allowance(
     rollover: Annotated[str, typer.Option(metavar="AMOUNT", help="The most that a renewal carries on.")] = "0",
     start: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="It renews on anniversaries of this, as in 2030-01-31T00:00Z, or of now."),
+        typer.Option(metavar="TIME", help="When it begins or began, as in 2030-01-31T00:00Z; now by default."),
     ] = None,
     priority: Priority = None,
     category: Category = None,
@@ -94,5 +94,5 @@ def stop(tenant: str, url: Url = None, as_json: Json = False) -> None:
         tenant = before["tenant"]
         balance = ledger.set_allowance(tenant, None)
     if not balance.replayed:
-        tell(f"Stopped the allowance of {tenant!r}; it ends at {cell(before['resets_at'])}.", as_json)
+        tell(f"Stopped the allowance of {tenant!r} from {cell(before['resets_at'])} on.", as_json)
     print_balance(tenant, balance, as_json, if_replayed=f"The budget {tenant!r} had no allowance to stop")

@@ -32,7 +32,9 @@ def to_start(text: str) -> datetime:
     raise InvalidInput(f"--start is {text!r}; write {_A_TIME}.")
 
 
-def to_expiry(text: str) -> datetime | float:
+def to_expiry(text: str) -> datetime | float | None:
+    if trim(text) == "never":
+        return None
     # Someone who types 30 or 12m means days or months, and the credit would be gone in seconds or minutes.
     if trim(text).endswith(("s", "h", "d")):
         with suppress(InvalidInput):

@@ -1,6 +1,7 @@
 """`budget grant | end-grant | grants`."""
 
 from dataclasses import asdict, fields
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -9,7 +10,7 @@ from holdkeeper.cli import pasted
 from holdkeeper.cli.budget.credit_options import Category, Priority, prepaid_budget, to_expiry
 from holdkeeper.cli.budget.wording import print_balance, tell
 from holdkeeper.cli.options import Json, OperatorLedger, Reference, Url
-from holdkeeper.cli.output import print_json, print_table, say
+from holdkeeper.cli.output import cell, print_json, print_table, say
 from holdkeeper.cli.pasted import trim
 from holdkeeper.model import Grant
 
@@ -19,22 +20,24 @@ def grant(
     amount: str,
     reference: Reference = None,
     expires: Annotated[
-        str | None,
-        typer.Option(metavar="WHEN", help="After so long, as in 14d, or at a time, as in 2030-01-31T00:00Z."),
-    ] = None,
+        str, typer.Option(metavar="WHEN", help="After so long, as in 14d, or at a time, as in 2030-01-31T00:00Z.")
+    ] = "never",
     priority: Priority = None,
     category: Category = None,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Add credit to a prepaid budget, or raise each cap of another until it resets. A negative amount takes back."""
-    expiry = None if expires is None else to_expiry(expires)
+    expiry = to_expiry(expires)
     with OperatorLedger(url) as ledger:
         tenant = pasted.tenant(ledger.database, tenant)
         reference = pasted.budget_call_reference(ledger.database, reference, "grant", tenant)
         balance = ledger.grant(
             tenant, trim(amount), reference=reference, expires=expiry, priority=priority, category=trim(category)
         )
+    if expiry is not None and not balance.replayed:
+        when = f"at {cell(expiry)}" if isinstance(expiry, datetime) else f"in {trim(expires)}"
+        tell(f"Granted credit that expires {when}.", as_json)
     print_balance(tenant, balance, as_json)
 
 
