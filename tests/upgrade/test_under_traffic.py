@@ -56,10 +56,11 @@ def test_calls_that_wait_for_the_upgrade_go_on_with_its_logic_or_name_the_cure(s
         wait_for_lock_waiters(site.admin)
         calls = start(reserver.reserve, "org", 2, ttl=60), start(settler.settle, hold.id, 3)
         batch = start(old_client.execute, *BATCH)
-        wait_for_lock_waiters(site.admin, 4)
+        first_batch = start(sql, site.app, BATCH[0], *BATCH[1])  # on a connection that has nothing cached
+        wait_for_lock_waiters(site.admin, 5)
     upgrade.result()
     assert [call.result().state for call in calls] == ["held", "reconciled"]
-    assert "upgrade holdkeeper" in str(batch.exception())
+    assert all("upgrade holdkeeper" in str(old.exception()) for old in (batch, first_batch))
     assert reserver.balance("org").spent == 3
     assert problems(site.app) == []
 

@@ -13,6 +13,23 @@ BEGIN
         OR set_config('synchronous_commit', 'on', true) = 'on';
 END $$;
 
+-- Version 1's `apply` looks at the tables' row types before it gets that far. On a connection that does not have them
+-- cached, it would wait there, and then fail with an internal error. So it becomes a copy, behind a wait.
+DO $$
+BEGIN
+    IF to_regproc('holdkeeper.apply_after_wait') IS NULL AND to_regproc('holdkeeper.apply') IS NOT NULL THEN
+        EXECUTE replace(
+            pg_get_functiondef('holdkeeper.apply'::regproc), 'holdkeeper.apply(', 'holdkeeper.apply_after_wait(');
+        ALTER FUNCTION holdkeeper.apply_after_wait SECURITY INVOKER;
+        CREATE OR REPLACE FUNCTION holdkeeper.apply(batch json, patience_ms integer, stuck text DEFAULT NULL)
+        RETURNS SETOF holdkeeper.result LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $f$
+        BEGIN
+            PERFORM holdkeeper.commit_durably();
+            RETURN QUERY SELECT * FROM holdkeeper.apply_after_wait(batch, patience_ms, stuck);
+        END $f$;
+    END IF;
+END $$;
+
 -- A call of the SQL API waits one step earlier, and then goes on with the new logic.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_one(call json) RETURNS holdkeeper.result
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

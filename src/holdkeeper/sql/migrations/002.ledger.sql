@@ -324,4 +324,4 @@ DROP FUNCTION IF EXISTS
     holdkeeper.apply, holdkeeper.apply_one, holdkeeper.apply_verdicts, holdkeeper.set_budget, holdkeeper.lock_budgets,
     holdkeeper.wait_for_budget, holdkeeper.lock_holds, holdkeeper.reach, holdkeeper.answer, holdkeeper.refusal,
     holdkeeper.over_budget, holdkeeper.unknown_tenant, holdkeeper.without_budget, holdkeeper.without_hold,
-    holdkeeper.link_problem, holdkeeper.settings_problem, holdkeeper.period_has;
+    holdkeeper.link_problem, holdkeeper.settings_problem, holdkeeper.period_has, holdkeeper.apply_after_wait;
