@@ -19,7 +19,9 @@ from holdkeeper.errors import (
 from holdkeeper.model import (
     Balance,
     Budget,
+    Credits,
     Decision,
+    Entry,
     Grant,
     Hold,
     Keep,
@@ -27,6 +29,7 @@ from holdkeeper.model import (
     ReconcileReport,
     Release,
     Settle,
+    Spend,
     TickReport,
 )
 
@@ -37,7 +40,9 @@ __all__ = [
     "Blocked",
     "Budget",
     "Conflict",
+    "Credits",
     "Decision",
+    "Entry",
     "Grant",
     "Hold",
     "HoldBlock",
@@ -52,6 +57,7 @@ __all__ = [
     "Release",
     "SchemaError",
     "Settle",
+    "Spend",
     "TickReport",
     "Unavailable",
     "UnknownHold",

@@ -1,7 +1,7 @@
 """The values that calls return and policies give."""
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
@@ -80,6 +80,46 @@ class Grant:
     granted_at: datetime
     expires_at: datetime | None
     priority: int
+
+
+@dataclass(frozen=True, slots=True)
+class Spend:
+    """The sum and the number of the charges under one key. The key is None for those that lack a metadata key."""
+
+    key: str | None
+    spent: Decimal
+    charges: int
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A line of a statement. The `amount` of a grant or an expiry adds to credit, and that of the others to spend."""
+
+    at: datetime
+    day: date
+    kind: Literal["charge", "refund", "adjustment", "grant", "expiry"]
+    amount: Decimal
+    balance: Decimal | None  # credit less spend after it, if the budget is prepaid
+    tenant: str
+    hold_id: UUID | None
+    reference: str
+    note: str | None
+    category: str | None
+    metadata: dict[str, Any] = field(hash=False)
+    cursor: str = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Credits:
+    """One category of credit over some days. `closing` is `opening` and `granted`, less the other three."""
+
+    category: str | None
+    opening: Decimal
+    granted: Decimal
+    used: Decimal
+    expired: Decimal
+    taken_back: Decimal
+    closing: Decimal
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from holdkeeper.cli import audit, budget, events, health, holds, policy, running, spend, ui
+from holdkeeper.cli import audit, budget, events, health, holds, policy, reports, running, ui
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.cli.signals import deliver_stop_signals
 from holdkeeper.db.url import url_variable
@@ -45,7 +45,8 @@ def _before_any_command(
 for _command in (running.demo, running.dev, running.migrate, running.run, running.tick, health.status, health.check):
     app.command()(_command)
 app.command("expiry-status", hidden=True)(health.status)
-app.command()(spend.spend)
+for _report in (reports.spend, reports.statement, reports.credits):
+    app.command()(_report)
 app.command()(policy.reconcile)
 app.command()(ui.ui)
 for _name, _group in {"budget": budget.app, "holds": holds.app, "policy": policy.app, "audit": audit.app}.items():

@@ -6,6 +6,7 @@ from uuid import UUID
 
 from holdkeeper.client.caller import receipt
 from holdkeeper.client.credit_calls import CreditCalls
+from holdkeeper.client.report_calls import ReportCalls
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import (
@@ -52,7 +53,7 @@ def reserve_call(
     return call
 
 
-class Calls(CreditCalls):
+class Calls(CreditCalls, ReportCalls):
     @operation
     def reserve(
         self,

@@ -33,7 +33,8 @@ class Scripts:
 
     def logic(self) -> list[str]:
         """Today's functions, views and triggers. They hold no data, so they can be run again at any time."""
-        return [self._read(file) for folder in ("common", self.kind) for file in numbered_files(FOLDER / folder)]
+        folders = ("common", "ledger", "reports") if self.kind == "ledger" else ("common", self.kind)
+        return [self._read(file) for folder in folders for file in numbered_files(FOLDER / folder)]
 
     def privileges(self) -> str:
         return self._read(FOLDER / "privileges.sql")

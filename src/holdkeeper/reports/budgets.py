@@ -5,8 +5,6 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, TypeAlias
 
-from psycopg.rows import dict_row
-
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import BUDGET_COLUMNS, accepted, budget_from_view
 from holdkeeper.errors import InvalidInput, UnknownTenant
@@ -20,7 +18,6 @@ BudgetReport: TypeAlias = dict[str, Any]
 
 _PAGE_ROWS = 1000
 _LARGEST_HOLDS = 10
-_SPEND_SECONDS = 3600
 
 _BUDGETS = f"SELECT {BUDGET_COLUMNS}, own FROM holdkeeper.budgets"
 # Most of a whole report's cost is in writing and reading the JSON of its balance, which this leaves out.
@@ -30,11 +27,6 @@ _NAMES = """
     SELECT tenant_id AS tenant, coalesce(own ->> 'label', '') AS label FROM holdkeeper.budget
     WHERE tenant_id > %(after)s AND tenant_id >= %(prefix)s AND starts_with(tenant_id, %(prefix)s)
     ORDER BY tenant_id LIMIT %(limit)s
-"""
-
-_SPEND = """
-    SELECT tenant_id AS tenant, trim_scale(sum(amount)) AS spent, count(*) AS charges FROM holdkeeper.charge
-    WHERE day BETWEEN %s AND %s GROUP BY tenant_id ORDER BY tenant_id COLLATE "C"
 """
 
 _REFUSALS = """
@@ -167,14 +159,6 @@ def spend_by_day(database: Database, tenant: str, timezone: str, days: int) -> l
         {"tenant": to_text(tenant, "tenant"), "timezone": timezone, "days": days},
         needs="ledger",
     )
-
-
-def spend(database: Database, first_day: date, last_day: date) -> list[dict[str, Any]]:
-    """Each charge once, under its own tenant, by that tenant's local days. Both days are included."""
-    _check_order(first_day, last_day)
-    # One attempt: `rows` would wait out an outage for as long as the query may take.
-    with database.connection(_SPEND_SECONDS, "ledger") as connection:
-        return connection.cursor(row_factory=dict_row).execute(_SPEND, [first_day, last_day]).fetchall()
 
 
 def refusal_pages(database: Database, first_day: date, last_day: date, prefix: str) -> Iterator[list[dict[str, Any]]]:

@@ -31,6 +31,9 @@ DECLARE
         side_by_side, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
         open_holds, claims_on, kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
         unstored_credit, due_moves, grants_of, allowance_record}';
+    for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,
+        utc_day, has_prefix, grant_names, credit_entries, charge_entries, nearest_charge_times, balance_before,
+        page_span}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;
@@ -57,7 +60,8 @@ BEGIN
     -- PL/pgSQL keeps the types that it found on a connection's first call, also for later ones with the owner's rights.
     FOR routine IN
         SELECT pg_proc.oid::regprocedure AS signature FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
-        WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (for_reading) AND lanname = 'plpgsql'
+        WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (for_reading || for_reports)
+          AND lanname = 'plpgsql'
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET search_path = pg_catalog, pg_temp', routine.signature);
     END LOOP;
@@ -101,7 +105,8 @@ BEGIN
         FOR routine IN
             SELECT oid::regprocedure AS signature FROM pg_proc
             WHERE pronamespace = 'holdkeeper'::regnamespace AND proname = ANY (
-                for_reading || for_both || procedures || CASE WHEN granted = ANY (apps) THEN for_apps END
+                for_reading || for_reports || for_both || procedures
+                || CASE WHEN granted = ANY (apps) THEN for_apps END
                 || CASE WHEN granted = ANY (daemons) THEN for_daemons || sweep_steps || for_ticks END
                 || CASE WHEN granted = ANY (daemons) AND NOT has_ledger THEN '{post_expiry}'::text[] END)
         LOOP

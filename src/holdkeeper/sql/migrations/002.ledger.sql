@@ -48,7 +48,27 @@ END $$;
 
 -- A give-back undoes its hold's charges, the latest first. Those of version 1 have only their times to order them.
 ALTER TABLE holdkeeper.charge ADD hold_version integer;
-CREATE INDEX charge_by_hold ON holdkeeper.charge (hold_id);
+CREATE INDEX IF NOT EXISTS charge_by_hold ON holdkeeper.charge (hold_id);
+
+-- A charge has one index entry for each of its budgets, which gives that budget's charges of a day in order of time.
+-- One index over the array could not give that order. The first also serves reports on all tenants.
+CREATE INDEX IF NOT EXISTS charge_by_tenant ON holdkeeper.charge (day, tenant_id COLLATE "C", at);
+CREATE INDEX IF NOT EXISTS charge_by_also_1 ON holdkeeper.charge (day, (also[1]) COLLATE "C", at)
+    WHERE also[1] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_2 ON holdkeeper.charge (day, (also[2]) COLLATE "C", at)
+    WHERE also[2] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_3 ON holdkeeper.charge (day, (also[3]) COLLATE "C", at)
+    WHERE also[3] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_4 ON holdkeeper.charge (day, (also[4]) COLLATE "C", at)
+    WHERE also[4] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_5 ON holdkeeper.charge (day, (also[5]) COLLATE "C", at)
+    WHERE also[5] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_6 ON holdkeeper.charge (day, (also[6]) COLLATE "C", at)
+    WHERE also[6] IS NOT NULL;
+CREATE INDEX IF NOT EXISTS charge_by_also_7 ON holdkeeper.charge (day, (also[7]) COLLATE "C", at)
+    WHERE also[7] IS NOT NULL;
+DROP INDEX IF EXISTS holdkeeper.charge_by_day;
+CREATE INDEX IF NOT EXISTS receipt_of_grant ON holdkeeper.receipt (tenant_id, at) WHERE op = 'grant';
 
 -- What counts against each budget's caps, by quarter of an hour. In every time zone, a day starts on a quarter.
 -- Unlike daily_total, it has a give-back in the quarters of the charges that it undid.
