@@ -37,9 +37,7 @@ os.register_at_fork(after_in_child=_random.seed)
 
 def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> Decimal:
     try:
-        if isinstance(value, bool) or not isinstance(value, Decimal | int | str | float):
-            raise InvalidOperation
-        amount = Decimal(float.__repr__(value) if isinstance(value, float) else value)
+        amount = value if type(value) is Decimal else _to_decimal(value)
         if not amount.is_finite():
             raise InvalidOperation
     except InvalidOperation:
@@ -48,9 +46,15 @@ def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> D
         raise InvalidInput(f"{name} must be below 10^15.")
     if amount < 0 and not signed:
         raise InvalidInput(f"{name} must not be negative, and {amount} is.")
-    if -13 <= int(amount.as_tuple().exponent) <= 15:
+    if "E" not in (text := str(amount)) and len(text) <= 15 or -13 <= int(amount.as_tuple().exponent) <= 15:
         return amount
     return amount.quantize(_LAST_PLACE, ROUND_DOWN, Context(28, traps=[]))  # PostgreSQL cannot read 1e-20000
+
+
+def _to_decimal(value: object) -> Decimal:
+    if isinstance(value, bool) or not isinstance(value, (Decimal, int, str, float)):
+        raise InvalidOperation
+    return Decimal(float.__repr__(value) if isinstance(value, float) else value)
 
 
 def to_text(value: object, name: str) -> str:
@@ -85,7 +89,7 @@ def to_tenants(value: object, name: str = "also") -> list[str]:
 def to_seconds(value: object, name: str) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+    if isinstance(value, bool) or not isinstance(value, (int, float, Decimal)):
         raise InvalidInput(f"{name} must be seconds or a timedelta, not {brief(value)}.")
     try:
         seconds = float(value)

@@ -17,7 +17,8 @@ class Caller:
         if self._actor:
             call["actor"] = self._actor
         try:
-            return accepted((yield change))
+            result: Result = yield change
+            return result if result["status"] == "ok" else accepted(result)
         except REFUSALS:
             raise
         except HoldkeeperError as error:

@@ -120,7 +120,8 @@ class Calls(CreditCalls, ReportCalls):
         return (yield from _one_hold("tenant = %s AND reference = %s", *keys))
 
     def _change_hold(self, op: str, id: UUID | str, **fields: str | None) -> Steps[Hold]:
-        return hold_from((yield from self._change(Change({"op": op, "hold_id": to_hold_id(id).hex, **fields}))))
+        hold_id = to_hold_id(id)
+        return hold_from((yield from self._change(Change({"op": op, "hold_id": hold_id.hex, **fields}))), hold_id)
 
 
 def _one_hold(condition: str, *keys: object) -> Steps[Hold | None]:

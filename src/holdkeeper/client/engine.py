@@ -5,7 +5,7 @@ import atexit
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -13,7 +13,7 @@ from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outbox import COSTS, Outbox
-from holdkeeper.client.steps import Change, Query, Request
+from holdkeeper.client.steps import Change, Query, Request, Task
 from holdkeeper.client.tickets import Ticket
 from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
@@ -87,16 +87,10 @@ class Engine:
             return self.database.rows(request.sql, request.params, needs="ledger", is_quick=True)
         return request.work()
 
-    async def answer_async(self, request: Request) -> Any:
+    def answer_async(self, request: Request) -> Awaitable[Any]:
         if isinstance(request, Change):
-            return await (self._reserve_async if request.call["op"] == "reserve" else self._change_async)(request)
-        if isinstance(request, Query):
-            return await self._query_async(request)
-        try:
-            return await asyncio.wrap_future(in_background("task", request.work))
-        except asyncio.CancelledError:
-            request.abandon()
-            raise
+            return self._reserve_async(request) if request.call["op"] == "reserve" else self._change_async(request)
+        return self._query_async(request) if isinstance(request, Query) else _work_async(request)
 
     def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
         if self.outbox:
@@ -162,6 +156,14 @@ class Engine:
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
         ticket.abandon()
         return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
+
+
+async def _work_async(task: Task) -> Any:
+    try:
+        return await asyncio.wrap_future(in_background("task", task.work))
+    except asyncio.CancelledError:
+        task.abandon()
+        raise
 
 
 def _still_withdrawing() -> Unavailable:

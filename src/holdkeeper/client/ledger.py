@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar
 from uuid import UUID
@@ -201,8 +201,8 @@ class AsyncLedger(_Ledger[AsyncHoldBlock], Awaiting):
 
     _block = AsyncHoldBlock
 
-    async def _answer(self, request: Request) -> Any:
-        return await self._engine().answer_async(request)
+    def _answer(self, request: Request) -> Awaitable[Any]:
+        return self._engine().answer_async(request)
 
     def using(self, connection: psycopg.AsyncConnection[Any]) -> AsyncTransaction:
         """The calls on budgets and holds, in the transaction of `connection`."""

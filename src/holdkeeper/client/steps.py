@@ -6,7 +6,7 @@ called on performs the requests, by blocking or by awaiting, on the ledger's con
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
@@ -56,24 +56,26 @@ class Blocking:
 
 
 class Awaiting:
-    async def _answer(self, request: Request) -> Any:
+    def _answer(self, request: Request) -> Awaitable[Any]:
         raise NotImplementedError
 
 
 def run(steps: Steps[T], answer: Callable[[Request], Any]) -> T:
-    """`run_async` with answers that block. Nothing suspends it, so it needs no event loop."""
-
-    async def answer_at_once(request: Request) -> Any:
-        return answer(request)
-
+    """The twin of `run_async`. Driving that one instead would slow each blocking call."""
     try:
-        run_async(steps, answer_at_once).send(None)
+        request = next(steps)
+        while True:
+            try:
+                reply = answer(request)
+            except Exception as error:
+                request = steps.throw(error)
+            else:
+                request = steps.send(reply)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-    raise AssertionError("A blocking call was suspended.")
 
 
-async def run_async(steps: Steps[T], answer: Callable[[Request], Coroutine[Any, Any, Any]]) -> T:
+async def run_async(steps: Steps[T], answer: Callable[[Request], Awaitable[Any]]) -> T:
     try:
         request = next(steps)
         while True:
@@ -96,11 +98,19 @@ class operation(Generic[P, T]):
 
         @functools.wraps(method)
         def blocking(owner: Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return run(self.steps(owner, *args, **kwargs), owner._answer)
+            try:
+                return run(method(owner, *args, **kwargs), owner._answer)
+            except HoldkeeperError as error:
+                self._describe(error, owner, *args, **kwargs)
+                raise
 
         @functools.wraps(method)
         async def awaiting(owner: Awaiting, /, *args: P.args, **kwargs: P.kwargs) -> T:
-            return await run_async(self.steps(owner, *args, **kwargs), owner._answer)
+            try:
+                return await run_async(method(owner, *args, **kwargs), owner._answer)
+            except HoldkeeperError as error:
+                self._describe(error, owner, *args, **kwargs)
+                raise
 
         self._blocking = blocking
         self._awaiting = awaiting
@@ -110,10 +120,13 @@ class operation(Generic[P, T]):
         try:
             return (yield from self._method(owner, *args, **kwargs))
         except HoldkeeperError as error:
-            if needs_description(error):
-                _, *arguments = inspect.signature(self._method).bind(owner, *args, **kwargs).arguments.items()
-                describe_call(error, self._method.__name__, dict(arguments))
+            self._describe(error, owner, *args, **kwargs)
             raise
+
+    def _describe(self, error: HoldkeeperError, owner: object, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if needs_description(error):
+            _, *arguments = inspect.signature(self._method).bind(owner, *args, **kwargs).arguments.items()
+            describe_call(error, self._method.__name__, dict(arguments))
 
     @overload
     def __get__(self, owner: None, owner_type: type) -> Self: ...

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, TypeAlias, get_args
 from uuid import UUID
 
@@ -80,18 +81,21 @@ def accepted(result: Result) -> Result:
     return result
 
 
-def hold_from(result: Result) -> Hold:
-    hold_id, is_replay = UUID(result["hold_id"]), result["status"] == "replayed"
-    return _hold(result, hold_id, datetime.fromisoformat, is_replay)
+def hold_from(result: Result, known_id: UUID | None = None) -> Hold:
+    return _hold(result, known_id or UUID(result["hold_id"]), _moment, result["status"] == "replayed")
 
 
 def hold_from_view(row: Mapping[str, Any]) -> Hold:
-    return _hold(row, row["hold_id"], lambda moment: moment, False)
+    return _hold(row, row["hold_id"], lambda moment: moment and moment.astimezone(UTC), False)
 
 
-def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], datetime], is_replay: bool) -> Hold:
-    at, held_at = read_time(fields["at"]), read_time(fields["held_at"]).astimezone(UTC)
-    expires_at = fields["expires_at"] and read_time(fields["expires_at"]).astimezone(UTC)
+@lru_cache(16)  # the holds of a batch share their times
+def _moment(text: str | None) -> datetime | None:
+    return None if text is None else datetime.fromisoformat(text).astimezone(UTC)
+
+
+def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], Any], is_replay: bool) -> Hold:
+    at, held_at, expires_at = read_time(fields["at"]), read_time(fields["held_at"]), read_time(fields["expires_at"])
     # By position, since this is on every call's way.
     return Hold(
         id,
@@ -105,7 +109,7 @@ def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], dateti
         (at - held_at).total_seconds(),
         expires_at,
         fields["state"] == "held" and expires_at is not None and expires_at < at,
-        fields["settled_at"] and read_time(fields["settled_at"]).astimezone(UTC),
+        read_time(fields["settled_at"]),
         fields["refund_reason"],
         fields["metadata"] or {},
         is_replay,

@@ -5,7 +5,7 @@ DO $$
 DECLARE
     -- These run with the owner's rights.
     for_both CONSTANT text[] := '{seal, needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, balance,
-        balance_of, apply_verdicts, try_verdicts, flush}';
+        balance_of, apply_verdicts, try_verdicts}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
@@ -18,7 +18,7 @@ DECLARE
     -- These run with the caller's. A tick calls them.
     for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, had_chance_to_renew, budgets_of}';
     -- These commit, so they run with the caller's.
-    procedures CONSTANT text[] := '{submit, commit_result, commit_reserve, commit_heartbeat, commit_progress,
+    procedures CONSTANT text[] := '{submit, flush, commit_durably, commit_result, commit_reserve, commit_heartbeat, commit_progress,
         commit_resize, commit_settle, commit_release}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
@@ -99,6 +99,7 @@ BEGIN
             ', ', CASE WHEN granted = ANY (apps) THEN 'kind' END, CASE WHEN granted = ANY (daemons) THEN 'version' END),
             granted);
         IF has_ledger THEN
+            EXECUTE format('GRANT UPDATE ON SEQUENCE holdkeeper.flushes TO %s', granted);
             EXECUTE format($grant$GRANT USAGE ON SCHEMA @host@ TO %s$grant$, granted);
             EXECUTE format('GRANT SELECT ON %s TO %s', host_tables, granted);
         END IF;

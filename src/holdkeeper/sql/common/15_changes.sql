@@ -22,44 +22,44 @@ CREATE TYPE holdkeeper.change AS (
     undone       holdkeeper.dated_amount[]  -- for a give-back, the earlier charges that it takes back
 );
 
-CREATE OR REPLACE FUNCTION holdkeeper.record_changes(changes holdkeeper.change[], at timestamptz) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.record_change(change holdkeeper.change, at timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO holdkeeper.audit_pending (
         at, kind, actor, role, policy, tick_id, tenant_id, also, hold_id, state, expires_at, amount, held_change,
         charge)
-    SELECT at, kind, actor, CASE WHEN actor IS NOT NULL THEN session_user END, policy, tick_id, budgets[1], budgets[2:],
-           hold_id, state, expires_at, amount, held_change, charge
-    FROM unnest(changes) WHERE kind IS NOT NULL;
+    VALUES (at, change.kind, change.actor, CASE WHEN change.actor IS NOT NULL THEN session_user END, change.policy,
+            change.tick_id, change.budgets[1], change.budgets[2:], change.hold_id, change.state, change.expires_at,
+            change.amount, change.held_change, change.charge);
     RETURN true;
 END $$;
 
--- The fields of an audit record, its `extra`. This is their only statement: the sealer hashes it, and reports read
--- unsealed changes through it. Whoever uses it leaves out the fields that are null.
+-- The fields of an audit record, its `extra`, as the exact text that is hashed. This is their only statement: the sealer
+-- hashes it, and reports read unsealed changes through it. A field that is NULL drops out with its key.
 -- The hash needs the keys in sorted order, in nested objects too. A test holds this list to that.
-CREATE OR REPLACE FUNCTION holdkeeper.record_fields(pending holdkeeper.audit_pending) RETURNS json
+CREATE OR REPLACE FUNCTION holdkeeper.record_fields(pending holdkeeper.audit_pending) RETURNS text
 LANGUAGE sql STABLE AS $$
-    SELECT json_build_object(
-        'actor', pending.actor,
-        'also', nullif(pending.also, '{}'),
-        'amount_usd', holdkeeper.amount_text(pending.amount),
-        'budget', pending.budget,
-        'charge_usd', holdkeeper.amount_text(pending.charge),
-        'credit', pending.credit,
-        'expired_hold_ids', pending.expired_hold_ids,
-        'expires_at', holdkeeper.time_text(pending.expires_at),
-        'held_change_usd', CASE WHEN pending.kind <> 'hold_expired'
-                                THEN holdkeeper.amount_text(pending.held_change) END,
-        'hold_id', pending.hold_id,
-        'kind', 'ai.' || pending.kind,
-        'policy', pending.policy,
-        'prefix', pending.prefix,
-        'refund_amount_usd', CASE WHEN pending.kind = 'hold_expired'
-                                  THEN holdkeeper.amount_text(-pending.held_change) END,
-        'role', pending.role,
-        'state', pending.state,
-        'tenant_id', pending.tenant_id,
-        'tick_id', pending.tick_id)
+    SELECT '{' || concat_ws(',',
+        '"actor":' || to_json(pending.actor)::text,
+        '"also":' || to_json(nullif(pending.also, '{}'))::text,
+        '"amount_usd":"' || holdkeeper.amount_text(pending.amount) || '"',
+        '"budget":' || json_strip_nulls(pending.budget)::text,
+        '"charge_usd":"' || holdkeeper.amount_text(pending.charge) || '"',
+        '"credit":' || json_strip_nulls(pending.credit)::text,
+        '"expired_hold_ids":' || to_json(pending.expired_hold_ids)::text,
+        '"expires_at":"' || holdkeeper.time_text(pending.expires_at) || '"',
+        CASE WHEN pending.kind <> 'hold_expired'
+             THEN '"held_change_usd":"' || holdkeeper.amount_text(pending.held_change) || '"' END,
+        '"hold_id":"' || pending.hold_id::text || '"',
+        '"kind":"ai.' || pending.kind || '"',
+        '"policy":' || to_json(pending.policy)::text,
+        '"prefix":' || to_json(pending.prefix)::text,
+        CASE WHEN pending.kind = 'hold_expired'
+             THEN '"refund_amount_usd":"' || holdkeeper.amount_text(-pending.held_change) || '"' END,
+        '"role":' || to_json(pending.role)::text,
+        '"state":"' || pending.state || '"',
+        '"tenant_id":' || to_json(pending.tenant_id)::text,
+        '"tick_id":' || to_json(pending.tick_id)::text) || '}'
 $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.nanoseconds(at timestamptz) RETURNS bigint
@@ -67,6 +67,5 @@ LANGUAGE sql STABLE AS $$ SELECT (extract(epoch FROM at) * 1000000)::bigint * 10
 
 -- For reading: the records that are still to be sealed, as the chain will have them.
 CREATE OR REPLACE VIEW holdkeeper.unsealed AS
-SELECT id, hold_id, holdkeeper.nanoseconds(at) AS ts_ns,
-       json_strip_nulls(holdkeeper.record_fields(pending))::jsonb AS extra
+SELECT id, hold_id, holdkeeper.nanoseconds(at) AS ts_ns, holdkeeper.record_fields(pending)::jsonb AS extra
 FROM holdkeeper.audit_pending pending;

@@ -17,9 +17,9 @@ CREATE OR REPLACE FUNCTION holdkeeper.take_pending(
 BEGIN
     WITH taken AS (
         DELETE FROM holdkeeper.audit_pending pending
-        WHERE id = ANY (ARRAY(SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes))
+        WHERE id <= (SELECT max(id) FROM (SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes) oldest)
         RETURNING id, kind, hold_id, holdkeeper.nanoseconds(at) AS ts_ns,
-                  json_strip_nulls(holdkeeper.record_fields(pending))::text AS extra,
+                  holdkeeper.record_fields(pending) AS extra,
                   regexp_replace(left(coalesce(tenant_id, 'all'), 64) COLLATE "C", '[^A-Za-z0-9]', '-', 'g') AS slug
     ), staged AS (
         -- One stored expiry becomes three records. The last can exist only because the expiry committed.

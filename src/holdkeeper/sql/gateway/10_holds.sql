@@ -18,7 +18,7 @@ CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at t
 LANGUAGE plpgsql AS $$
 BEGIN
     IF has_table_privilege('holdkeeper.audit_pending'::regclass, 'INSERT') THEN
-        RETURN holdkeeper.record_changes(ARRAY[change], at);
+        RETURN holdkeeper.record_change(change, at);
     END IF;
     RETURN holdkeeper.record_callers_expiry(
         change.hold_id, change.budgets[1], change.held_change, change.expires_at, change.tick_id);
@@ -43,5 +43,5 @@ BEGIN
     change.held_change := held_change;
     change.expires_at := expires_at;
     change.tick_id := tick_id;
-    RETURN holdkeeper.record_changes(ARRAY[change], at);
+    RETURN holdkeeper.record_change(change, at);
 END $$;

@@ -6,9 +6,9 @@
 DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.own_budgets CASCADE;
 CREATE TYPE holdkeeper.batch AS (
     calls         holdkeeper.call[],
-    budgets       text[],  -- to lock
-    used          text[],  -- those of them that take a default if they have no budget
+    budgets       text[],  -- to lock, beside those of its holds
     hold_ids      uuid[],  -- to lock
+    spending_ids  uuid[],  -- those of them whose budgets are needed too; a heartbeat never waits for a budget
     has_reference boolean  -- some call finds its hold by its reference
 );
 
@@ -18,71 +18,86 @@ DECLARE
     call holdkeeper.call;
     calls holdkeeper.call[] := '{}';
     hold_ids uuid[] := '{}';
+    spending_ids uuid[] := '{}';
     has_reference boolean := false;
-    -- What leads to the budgets:
     tenants text[] := '{}';
     tenants_with_links text[] := '{}';
-    holds_with_budgets uuid[] := '{}';
 BEGIN
     FOR call IN SELECT * FROM json_populate_recordset(NULL::holdkeeper.call, batch) LOOP
         call.problem := holdkeeper.call_problem(call);
-        call.target := CASE WHEN call.problem IS NULL AND NOT holdkeeper.names_tenant(call) THEN call.hold_id END;
-        IF call.problem IS NULL THEN
-            call.amount := holdkeeper.rounded(call.amount);
-            has_reference := has_reference OR holdkeeper.names_reference(call);
-            IF call.target IS NOT NULL THEN
-                hold_ids := array_append(hold_ids, call.target);
-                IF call.op = 'resize' THEN
-                    tenants := tenants || (
-                        SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.target);
-                ELSIF call.op <> 'heartbeat' THEN  -- which never waits for a budget
-                    holds_with_budgets := array_append(holds_with_budgets, call.target);
-                END IF;
-            ELSIF call.op IN ('reserve', 'adjust') THEN
+        IF call.problem IS NOT NULL THEN
+            NULL;
+        ELSIF NOT holdkeeper.names_tenant(call) THEN
+            call.target := call.hold_id;
+            hold_ids := array_append(hold_ids, call.hold_id);
+            IF call.op NOT IN ('resize', 'heartbeat') THEN
+                spending_ids := array_append(spending_ids, call.hold_id);
+            ELSIF call.op = 'resize' THEN
+                tenants := holdkeeper.merged(tenants, (
+                    SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.hold_id));
+            END IF;
+        ELSIF call.op IN ('reserve', 'adjust') THEN
+            has_reference := has_reference OR call.op = 'reserve';
+            IF call.also IS NOT NULL THEN
+                tenants_with_links := holdkeeper.merged(tenants_with_links, call.tenant || call.also);
+            ELSIF call.tenant <> ALL (tenants_with_links) THEN
                 tenants_with_links := array_append(tenants_with_links, call.tenant);
-                IF call.also IS NOT NULL THEN
-                    tenants_with_links := tenants_with_links || call.also;
-                END IF;
-            ELSE  -- a grant, or a withdrawal, which must come after a reserve that is applying just now
-                tenants := array_append(tenants, call.tenant);
-                holds_with_budgets := array_append(holds_with_budgets, call.hold_id);
+            END IF;
+        ELSE  -- a grant, or a withdrawal, which must come after a reserve that is applying just now
+            tenants := holdkeeper.merged(tenants, ARRAY[call.tenant]);
+            IF call.op = 'withdraw' THEN
+                has_reference := true;
+                hold_ids := array_append(hold_ids, call.hold_id);
+                spending_ids := array_append(spending_ids, call.hold_id);
             END IF;
         END IF;
         calls := array_append(calls, call);
     END LOOP;
-
-    IF tenants_with_links <> '{}' THEN
-        tenants := tenants || holdkeeper.reach(tenants_with_links);
-    END IF;
-    RETURN ROW(calls, ARRAY(
-        SELECT unnest(tenants)
-        UNION SELECT unnest(holdkeeper.budgets_of(hold)) COLLATE "default" FROM holdkeeper.hold
-              WHERE id = ANY (holds_with_budgets)), tenants, hold_ids, has_reference);
+    RETURN ROW(calls, holdkeeper.merged(holdkeeper.with_links(tenants_with_links), tenants), hold_ids, spending_ids,
+               has_reference);
 END $$;
 
--- Points each call that names a reference at the hold that has it, if there is one.
--- A reference is taken only under its tenant's lock, so this is reliable once the budgets are locked.
-CREATE OR REPLACE FUNCTION holdkeeper.find_references(INOUT batch holdkeeper.batch)
-LANGUAGE plpgsql AS $$
+-- `names`, followed by those of `more` that it lacks.
+CREATE OR REPLACE FUNCTION holdkeeper.merged(INOUT names text[], more text[])
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    taken record;
+    name text;
 BEGIN
-    IF batch.has_reference THEN
-        FOR taken IN
-            SELECT asked.ordinality AS place, hold.id FROM unnest(batch.calls) WITH ORDINALITY asked, LATERAL (
-                SELECT id FROM holdkeeper.hold
-                WHERE (idempotency_key, tenant_id) = (asked.reference, asked.tenant) LIMIT 1) hold
-            WHERE asked.op IN ('reserve', 'withdraw')
-        LOOP
-            batch.calls[taken.place].target := taken.id;
-            batch.hold_ids := array_append(batch.hold_ids, taken.id);
-        END LOOP;
+    FOREACH name IN ARRAY coalesce(more, '{}') LOOP
+        IF name <> ALL (names) THEN
+            names := array_append(names, name);
+        END IF;
+    END LOOP;
+END $$;
+
+-- As reach(), but quicker when none of them has a link.
+CREATE OR REPLACE FUNCTION holdkeeper.with_links(names text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    unlinked integer := 0;
+BEGIN
+    IF names <> '{}' THEN
+        PERFORM FROM holdkeeper.budget
+        WHERE tenant_id = ANY (names) AND holdkeeper.is_plain(budget) AND holdkeeper.has_current_settings(budget);
+        GET DIAGNOSTICS unlinked = ROW_COUNT;
     END IF;
+    RETURN CASE WHEN unlinked = cardinality(names) THEN names ELSE holdkeeper.reach(names) END;
 END $$;
 
 -- One text for the pair that is unique among holds.
 CREATE OR REPLACE FUNCTION holdkeeper.reference_key(tenant text, reference text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT length(tenant)::text || ':' || tenant || reference $$;
+
+-- Most calls name one budget, which links to no other. These two tell so, and budgets_for() is then not needed.
+CREATE OR REPLACE FUNCTION holdkeeper.only_budget(call holdkeeper.call, hold holdkeeper.hold) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN call.op = 'reserve' AND coalesce(call.also, '{}') = '{}' THEN call.tenant
+                WHEN call.op IN ('settle', 'progress', 'release') AND hold.also = '{}'
+                THEN hold.tenant_id COLLATE "default" END
+$$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.is_plain(budget holdkeeper.budget) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT budget.defined AND budget.also = '{}' $$;
 
 CREATE TYPE holdkeeper.own_budgets AS (
     names   text[],  -- the tenant first

@@ -20,6 +20,7 @@ DECLARE
     change holdkeeper.change;
     answer json;
 BEGIN
+    call.amount := holdkeeper.rounded(call.amount);
     IF holdkeeper.has_receipt(call) THEN
         answer := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
         IF answer IS NOT NULL THEN

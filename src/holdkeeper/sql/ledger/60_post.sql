@@ -41,15 +41,29 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.post(change holdkeeper.change, budgets holdkeeper.budget[], at timestamptz)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
+    has_charge CONSTANT boolean := change.charge <> 0;
     new holdkeeper.budget;
-    ignored boolean := holdkeeper.record_changes(ARRAY[change], at);
+    day date;
 BEGIN
     FOREACH new IN ARRAY budgets LOOP
         new := holdkeeper.posted(new, change, at);
         UPDATE holdkeeper.budget SET held = new.held, spent = new.spent, warn_from = new.warn_from, used_at = at
         WHERE tenant_id = new.tenant_id;
+        CONTINUE WHEN NOT has_charge;
+        day := holdkeeper.local_day(new, at);
+        IF new.tenant_id = change.budgets[1] THEN
+            INSERT INTO holdkeeper.charge (at, tenant_id, also, amount, kind, hold_id, hold_version, reference, day)
+            VALUES (at, new.tenant_id, change.budgets[2:], trim_scale(change.charge), change.op, change.hold_id,
+                    change.hold_version, change.reference, day);
+        END IF;
+        INSERT INTO holdkeeper.daily_total AS total (tenant_id, period, spent_usd)
+        VALUES (new.tenant_id, day, change.charge)
+        ON CONFLICT (tenant_id, period) DO UPDATE SET spent_usd = total.spent_usd + excluded.spent_usd;
+        INSERT INTO holdkeeper.quarter_total AS total (tenant_id, starts_at, spent)
+        VALUES (new.tenant_id, holdkeeper.quarter_of(at), change.charge)
+        ON CONFLICT (tenant_id, starts_at) DO UPDATE SET spent = total.spent + excluded.spent;
     END LOOP;
-    RETURN change.charge = 0 OR holdkeeper.save_charges(ARRAY[change], budgets, change.budgets, at);
+    RETURN holdkeeper.record_change(change, at);
 END $$;
 
 -- Writes the changes' records and charges, and the budgets as they leave them. `names` are those of the budgets.
@@ -58,8 +72,13 @@ CREATE OR REPLACE FUNCTION holdkeeper.save_changes(
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     change holdkeeper.change;
-    ignored boolean := holdkeeper.record_changes(changes, at);
 BEGIN
+    INSERT INTO holdkeeper.audit_pending (
+        at, kind, actor, role, policy, tenant_id, also, hold_id, state, expires_at, amount, held_change, charge)
+    SELECT at, kind, actor, session_user, policy, each.budgets[1], each.budgets[2:], hold_id, state, expires_at,
+           amount, held_change, charge
+    FROM unnest(changes) each WHERE kind IS NOT NULL;
+
     -- Written even when the totals are as they were: a caller at REPEATABLE READ must find the row changed.
     -- The rows all exist. Unlike an UPDATE, this needs no join.
     INSERT INTO holdkeeper.budget (tenant_id, held, period, cap, spent, first_day, end_day, other_caps, warn_from)
@@ -135,6 +154,6 @@ BEGIN
             RAISE EXCEPTION 'budget is locked' USING ERRCODE = 'HK001', DETAIL = name;
         END IF;
     END LOOP;
-    RETURN CASE WHEN NOT is_on_credit THEN holdkeeper.record_changes(ARRAY[change], at)
-                ELSE holdkeeper.post_expiry_to_credit(change, at) END;
+    RETURN CASE WHEN is_on_credit THEN holdkeeper.post_expiry_to_credit(change, at)
+                ELSE holdkeeper.record_change(change, at) END;
 END $$;

@@ -40,7 +40,7 @@ DECLARE
 BEGIN
     FOR place IN 1 .. cardinality(changes) LOOP
         CONTINUE WHEN (changes[place]).kind IS NULL;
-        ignored := (changes[place]).kind = 'credit_granted' OR holdkeeper.record_changes(ARRAY[changes[place]], at);
+        ignored := (changes[place]).kind = 'credit_granted' OR holdkeeper.record_change(changes[place], at);
         changes[place].kind := NULL;
     END LOOP;
 END $$;
@@ -143,7 +143,7 @@ BEGIN
         budgets := array_append(budgets, CASE WHEN holdkeeper.is_current(budget, at) THEN budget
                                               ELSE holdkeeper.bring_up_to_date(budget, at, false) END);
     END LOOP;
-    PERFORM holdkeeper.record_changes(ARRAY[change], expired_at);
+    PERFORM holdkeeper.record_change(change, expired_at);
     change.charge := 0;
     PERFORM holdkeeper.posted_to_credit(keeping, change, NULL, NULL, at)
     FROM unnest(budgets) keeping WHERE holdkeeper.moves_credit(keeping, change);

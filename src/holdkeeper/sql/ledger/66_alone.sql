@@ -5,6 +5,7 @@
 CREATE OR REPLACE FUNCTION holdkeeper.apply_alone(call holdkeeper.call, takes_turn boolean) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
+    is_reserve CONSTANT boolean := call.op = 'reserve';
     names text[];
     is_short boolean;
     budgets holdkeeper.budget[];
@@ -12,63 +13,92 @@ DECLARE
     before holdkeeper.hold;
     own holdkeeper.own_budgets;
     decision holdkeeper.decision;
-    change holdkeeper.change;
     at timestamptz;
     ignored boolean;
 BEGIN
-    IF call.op = 'reserve' THEN
-        SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount) AND mode <> 'observe'
+    IF holdkeeper.call_problem(call) IS NOT NULL THEN
+        RETURN NULL;
+    ELSIF is_reserve THEN
+        SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount)
         INTO names, is_short FROM holdkeeper.budget stored
         -- With outdated links it would take too few turns, and then the rest out of order.
-        WHERE tenant_id = call.tenant AND defined AND holdkeeper.has_current_settings(stored);
+        WHERE tenant_id = call.tenant AND holdkeeper.has_current_settings(stored);
     ELSIF call.op IN ('settle', 'progress', 'release') AND call.reference IS NULL THEN
-        SELECT holdkeeper.budgets_of(hold) INTO names FROM holdkeeper.hold WHERE id = call.hold_id;
+        -- It waits only for its turn, so its hold can be locked first, which saves reading that twice.
+        SELECT * INTO before FROM holdkeeper.hold WHERE id = call.hold_id FOR NO KEY UPDATE SKIP LOCKED;
+        names := holdkeeper.budgets_of(before);
     END IF;
-    IF names IS NULL OR holdkeeper.call_problem(call) IS NOT NULL THEN
+    IF NOT FOUND THEN
         RETURN NULL;
-    ELSIF cardinality(names) > 1 AND call.op = 'reserve' THEN
-        names := holdkeeper.reach(ARRAY(SELECT DISTINCT unnest(call.tenant || call.also)));
-    END IF;
-    call.amount := holdkeeper.rounded(call.amount);
-    IF is_short AND cardinality(names) > 1 THEN
-        RETURN holdkeeper.refuse_alone(call, names);
     END IF;
 
-    ignored := takes_turn AND holdkeeper.wait_for_turn(names);
-    budgets := ARRAY(SELECT b FROM holdkeeper.budget b WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
-    IF call.op = 'reserve' THEN
-        PERFORM FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant);
+    IF cardinality(names) = 1 THEN
+        ignored := takes_turn AND holdkeeper.wait_for_turn(names);
+        SELECT * INTO budget FROM holdkeeper.budget WHERE tenant_id = names[1] FOR NO KEY UPDATE SKIP LOCKED;
+        at := holdkeeper.clock();
+        IF (holdkeeper.is_plain(budget) AND holdkeeper.is_current(budget, at) AND NOT budget.has_kept_credit) IS NOT TRUE THEN
+            RETURN NULL;
+        END IF;
+        budgets := ARRAY[budget];
     ELSE
-        SELECT * INTO before FROM holdkeeper.hold WHERE id = call.hold_id FOR NO KEY UPDATE SKIP LOCKED;
-    END IF;
-    IF FOUND = (call.op = 'reserve') OR budgets = '{}' THEN
-        RETURN NULL;
-    END IF;
-    at := holdkeeper.clock();
-    budget := budgets[1];
-    IF cardinality(names) > 1 OR budget.also <> '{}' OR NOT budget.defined THEN
-        own := holdkeeper.budgets_for(call, before, budgets, ARRAY(SELECT tenant_id FROM unnest(budgets)));
+        IF is_reserve THEN
+            names := call.tenant || array_remove(holdkeeper.with_links(holdkeeper.merged('{}', names[2:])), call.tenant);
+            decision.answer := CASE WHEN is_short THEN holdkeeper.refuse_alone(call, names) END;
+            IF decision.answer IS NOT NULL THEN
+                RETURN decision.answer;
+            END IF;
+        END IF;
+        ignored := takes_turn AND holdkeeper.wait_for_turn(names);
+        budgets := holdkeeper.lock_free_budgets(names);
+        at := holdkeeper.clock();
+        names := '{}';
+        FOREACH budget IN ARRAY budgets LOOP
+            IF NOT holdkeeper.is_current(budget, at) OR budget.has_kept_credit THEN
+                RETURN NULL;
+            END IF;
+            names := array_append(names, budget.tenant_id);
+        END LOOP;
+        own := holdkeeper.budgets_for(call, before, budgets, names);
         IF own.refusal IS NOT NULL THEN
             RETURN NULL;
         END IF;
         names := own.names;
         budgets := own.budgets;
     END IF;
-    FOREACH budget IN ARRAY budgets LOOP
-        IF NOT holdkeeper.is_current(budget, at) OR budget.has_kept_credit THEN
+    IF is_reserve THEN
+        PERFORM FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant);
+        IF FOUND THEN
             RETURN NULL;
         END IF;
-    END LOOP;
+    END IF;
 
     decision := holdkeeper.decide(call, before, budgets, names, at);
-    change := decision.change;
-    IF change.charge < 0 THEN
+    IF (decision.change).charge < 0 THEN
         RETURN NULL;
     END IF;
-    ignored := change.kind IS NOT NULL AND holdkeeper.post(change, budgets, at);
-    ignored := (decision.hold).id IS NOT NULL
-        AND holdkeeper.save_holds(ARRAY[decision.hold], ARRAY[before.id], (before.id IS NOT NULL)::integer);
+    ignored := ((decision.change).kind IS NULL OR holdkeeper.post(decision.change, budgets, at))
+           AND holdkeeper.save_hold(decision.hold);
     RETURN json_build_array(decision.answer);
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.save_hold(new holdkeeper.hold) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF new.version = 0 THEN
+        INSERT INTO holdkeeper.hold (
+            id, tenant_id, idempotency_key, estimated_usd, created_at, expires_at, also, ttl_seconds, first_amount,
+            first_also, metadata, by_hand, is_unused, is_on_credit)
+        VALUES (new.id, new.tenant_id, new.idempotency_key, new.estimated_usd, new.created_at, new.expires_at, new.also,
+                new.ttl_seconds, new.first_amount, new.first_also, new.metadata, new.by_hand, new.is_unused,
+                new.is_on_credit);
+    ELSIF new.version > 0 THEN
+        UPDATE holdkeeper.hold SET
+            actual_usd = new.actual_usd, state = new.state, expires_at = new.expires_at,
+            reconciled_at = new.reconciled_at, refunded_at = new.refunded_at, refund_reason = new.refund_reason,
+            charged = new.charged, settled_at = new.settled_at, version = new.version, is_unused = new.is_unused
+        WHERE id = new.id;
+    END IF;
+    RETURN true;
 END $$;
 
 -- A reserve that its own tenant refuses needs no other budget's lock, so a client that keeps trying holds up nobody.

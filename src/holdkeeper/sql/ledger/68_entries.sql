@@ -7,7 +7,8 @@
 CREATE OR REPLACE FUNCTION holdkeeper.admit(client_version integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF client_version < (SELECT oldest_client FROM holdkeeper.installation WHERE only_row) THEN
+    PERFORM FROM holdkeeper.installation WHERE only_row AND oldest_client > client_version;
+    IF FOUND THEN
         RAISE 'a newer release has migrated this database; upgrade holdkeeper';
     END IF;
     RETURN true;
@@ -33,13 +34,13 @@ CREATE SEQUENCE IF NOT EXISTS holdkeeper.flushes;
 -- Nothing but a cancel ends a wait for a standby, and some proxies pass none on. So each `sender` has one such wait at
 -- a time: its retries give up here instead of piling up in the server.
 CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
-BEGIN
-    -- A wait that is cancelled ends with only a warning, which the client must get.
-    RETURN set_config('client_min_messages', 'warning', true) IS NOT NULL
-       AND (sender IS NULL OR pg_advisory_xact_lock(1752132709, sender) IS NOT NULL)
-       AND setval('holdkeeper.flushes', 1) = 1 AND holdkeeper.commit_durably();
-END $$;
+LANGUAGE sql AS $$
+    SELECT CASE WHEN pg_try_advisory_xact_lock(1752132709, sender) IS NOT FALSE THEN true
+                ELSE set_config('lock_timeout', '1s', true) || pg_advisory_xact_lock(1752132709, sender)::text <> '' END
+       -- A wait that is cancelled ends with only a warning, which the client must get.
+       AND (current_setting('client_min_messages') <> 'error' OR set_config('client_min_messages', 'warning', true) <> '')
+       AND setval('holdkeeper.flushes', 1) = 1 AND holdkeeper.commit_durably()
+$$;
 
 -- A batch from a client: `kind` is money, verdicts, or settings (one call). It commits without waiting, which frees its
 -- locks, and only then waits for the disk. The log is sequential, so the batch is durable before the answers are sent,
