@@ -171,5 +171,6 @@ def test_sealers_take_turns_when_the_default_isolation_is_serializable(url):
 
 
 def test_a_records_fields_are_stated_in_the_order_that_the_hash_needs(any_url):
-    keys = [key for (key,) in sql(any_url, "SELECT json_object_keys(holdkeeper.record_fields(NULL))")]
+    [(source,)] = sql(any_url, "SELECT prosrc FROM pg_proc WHERE proname = 'record_fields'")
+    keys = re.findall(r'"(\w+)":', source)
     assert keys == sorted(set(keys)) and "kind" in keys

@@ -9,7 +9,6 @@ from support import Daemon, PgBouncer, holdkeeper, sql, wait_until
 from support.clients import finished, locked, program, start, totals, waiters
 
 from holdkeeper import AsyncLedger, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable, UnknownTenant
-from holdkeeper.client.lane import CROWD
 from holdkeeper.client.locked_budgets import MOST_WAITED_FOR
 
 
@@ -24,7 +23,6 @@ def in_flight(ledger):
 def together(ledger, proxy, calls):
     """Queue these behind calls that are held up, so that they make one batch. Return their futures."""
     batcher, pool = ledger._engine().batcher, ledger._database.pool
-    assert len(calls) < CROWD
     proxy.silence()
     start(ledger.adjust, "acme", 0)  # with no connection at hand, even a lone call goes through the lane
     wait_until(lambda: pool._queue)

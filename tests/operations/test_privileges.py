@@ -23,7 +23,7 @@ FOR_BOTH = {
     "balance_of",
     "apply_verdicts",
     "try_verdicts",
-    "flush",
+    "write_to_log",
 }
 FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget"}
 FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}

@@ -5,7 +5,7 @@ DO $$
 DECLARE
     -- These run with the owner's rights.
     for_both CONSTANT text[] := '{seal, needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, balance,
-        balance_of, apply_verdicts, try_verdicts}';
+        balance_of, apply_verdicts, try_verdicts, write_to_log}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
@@ -99,7 +99,6 @@ BEGIN
             ', ', CASE WHEN granted = ANY (apps) THEN 'kind' END, CASE WHEN granted = ANY (daemons) THEN 'version' END),
             granted);
         IF has_ledger THEN
-            EXECUTE format('GRANT UPDATE ON SEQUENCE holdkeeper.flushes TO %s', granted);
             EXECUTE format($grant$GRANT USAGE ON SCHEMA @host@ TO %s$grant$, granted);
             EXECUTE format('GRANT SELECT ON %s TO %s', host_tables, granted);
         END IF;

@@ -29,17 +29,24 @@ END $$;
 
 CREATE SEQUENCE IF NOT EXISTS holdkeeper.flushes;
 
+-- A commit waits for the disk only if its transaction has written to the log. This is the cheapest such write.
+CREATE OR REPLACE FUNCTION holdkeeper.write_to_log() RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN setval('holdkeeper.flushes', 1) = 1;
+END $$;
+
 -- Makes this transaction's commit wait until all that was committed before it is on disk, and on a synchronous standby.
--- A commit waits only if its transaction has written to the log, and setting a sequence is the cheapest such write.
 -- Nothing but a cancel ends a wait for a standby, and some proxies pass none on. So each `sender` has one such wait at
 -- a time: its retries give up here instead of piling up in the server.
 CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean
 LANGUAGE sql AS $$
-    SELECT CASE WHEN pg_try_advisory_xact_lock(1752132709, sender) IS NOT FALSE THEN true
-                ELSE set_config('lock_timeout', '1s', true) || pg_advisory_xact_lock(1752132709, sender)::text <> '' END
+    SELECT (pg_try_advisory_xact_lock(1752132709, sender) IS NOT FALSE
+            OR set_config('lock_timeout', '1s', true) || pg_advisory_xact_lock(1752132709, sender)::text IS NOT NULL)
        -- A wait that is cancelled ends with only a warning, which the client must get.
-       AND (current_setting('client_min_messages') <> 'error' OR set_config('client_min_messages', 'warning', true) <> '')
-       AND setval('holdkeeper.flushes', 1) = 1 AND holdkeeper.commit_durably()
+       AND (current_setting('client_min_messages') <> 'error'
+            OR set_config('client_min_messages', 'warning', true) IS NOT NULL)
+       AND holdkeeper.commit_durably() AND holdkeeper.write_to_log()
 $$;
 
 -- A batch from a client: `kind` is money, verdicts, or settings (one call). It commits without waiting, which frees its
