@@ -77,8 +77,9 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.wait_for_budgets(hold_id uuid, wait_for text, lock_wait_ms integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM holdkeeper.lock_budgets(holdkeeper.budgets_of(hold), lock_wait_ms, wait_for)
-    FROM @holds@ hold WHERE id = hold_id;
+    IF holdkeeper.wait_for_budget(wait_for, lock_wait_ms) THEN
+        PERFORM holdkeeper.lock_budgets(holdkeeper.budgets_of(hold), lock_wait_ms) FROM @holds@ hold WHERE id = hold_id;
+    END IF;
 END $$;
 
 -- A failing hold is retried on the next tick, then after 30 s, doubling to 5 minutes.

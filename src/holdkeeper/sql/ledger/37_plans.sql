@@ -182,7 +182,7 @@ BEGIN
     INSERT INTO holdkeeper.budget (tenant_id)
     SELECT name FROM unnest(names) name WHERE (SELECT true FROM holdkeeper.budget WHERE tenant_id = name) IS NULL
     ON CONFLICT DO NOTHING;
-    locked := holdkeeper.lock_budgets(names, lock_wait_ms, NULL);
+    locked := holdkeeper.lock_budgets(names, lock_wait_ms);
     IF cardinality(locked) < cardinality(names) THEN
         PERFORM holdkeeper.give_up(holdkeeper.refusal('busy', name))
         FROM (SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked)) missing(name);

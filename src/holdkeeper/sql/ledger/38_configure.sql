@@ -127,7 +127,7 @@ BEGIN
         RETURN 0;
     END IF;
     PERFORM holdkeeper.lock_links();
-    idle := holdkeeper.lock_budgets(names, 0, NULL);
+    idle := holdkeeper.lock_budgets(names, 0);
     now := holdkeeper.clock();
     idle := ARRAY(SELECT holdkeeper.deleted(budget) FROM unnest(idle) budget WHERE holdkeeper.is_idle(
         budget, (SELECT settings FROM holdkeeper.budget_default WHERE prefix = budget.follows), now));

@@ -50,20 +50,14 @@ BEGIN
     RETURN ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
--- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other is locked,
--- so that the wait delays no other budget. The rest share as long again, or two busy budgets would never be won
--- together.
-CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(
-    names text[], lock_wait_ms integer, wait_for text, OUT locked holdkeeper.budget[]
-) LANGUAGE plpgsql AS $$
+-- Those that are locked already share a wait of `lock_wait_ms`.
+CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(names text[], lock_wait_ms integer, OUT locked holdkeeper.budget[])
+LANGUAGE plpgsql AS $$
 DECLARE
     missing text[];
     give_up_at timestamptz;
     name text;
 BEGIN
-    IF wait_for IS NOT NULL AND NOT holdkeeper.wait_for_budget(wait_for, lock_wait_ms) THEN
-        lock_wait_ms := 0;
-    END IF;
     locked := holdkeeper.lock_free_budgets(names);
     IF cardinality(locked) = cardinality(names) THEN
         RETURN;

@@ -3,12 +3,12 @@
 -- No statement on a call's way leaves the planner a join of tables. A connection keeps its plans, and a join that was
 -- planned while its table was small reads all of it.
 
-DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.own_budgets CASCADE;
+DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.locked_batch, holdkeeper.own_budgets CASCADE;
 CREATE TYPE holdkeeper.batch AS (
     calls         holdkeeper.call[],
     budgets       text[],  -- to lock, beside those of its holds
-    hold_ids      uuid[],  -- to lock
-    spending_ids  uuid[],  -- those of them whose budgets are needed too; a heartbeat never waits for a budget
+    renewed_ids   uuid[],  -- of the holds that have a heartbeat, which never waits for a budget
+    changed_ids   uuid[],  -- and of those that have another call
     has_reference boolean  -- some call finds its hold by its reference
 );
 
@@ -17,8 +17,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     call holdkeeper.call;
     calls holdkeeper.call[] := '{}';
-    hold_ids uuid[] := '{}';
-    spending_ids uuid[] := '{}';
+    renewed_ids uuid[] := '{}';
+    changed_ids uuid[] := '{}';
     has_reference boolean := false;
     tenants text[] := '{}';
     tenants_with_links text[] := '{}';
@@ -29,10 +29,12 @@ BEGIN
             NULL;
         ELSIF NOT holdkeeper.names_tenant(call) THEN
             call.target := call.hold_id;
-            hold_ids := array_append(hold_ids, call.hold_id);
-            IF call.op NOT IN ('resize', 'heartbeat') THEN
-                spending_ids := array_append(spending_ids, call.hold_id);
-            ELSIF call.op = 'resize' THEN
+            IF call.op NOT IN ('heartbeat', 'resize') THEN
+                changed_ids := array_append(changed_ids, call.hold_id);
+            ELSIF call.op = 'heartbeat' THEN
+                renewed_ids := array_append(renewed_ids, call.hold_id);
+            ELSE
+                changed_ids := array_append(changed_ids, call.hold_id);
                 tenants := holdkeeper.merged(tenants, (
                     SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.hold_id));
             END IF;
@@ -47,13 +49,12 @@ BEGIN
             tenants := holdkeeper.merged(tenants, ARRAY[call.tenant]);
             IF call.op = 'withdraw' THEN
                 has_reference := true;
-                hold_ids := array_append(hold_ids, call.hold_id);
-                spending_ids := array_append(spending_ids, call.hold_id);
+                changed_ids := array_append(changed_ids, call.hold_id);
             END IF;
         END IF;
         calls := array_append(calls, call);
     END LOOP;
-    RETURN ROW(calls, holdkeeper.merged(holdkeeper.with_links(tenants_with_links), tenants), hold_ids, spending_ids,
+    RETURN ROW(calls, holdkeeper.merged(holdkeeper.with_links(tenants_with_links), tenants), renewed_ids, changed_ids,
                has_reference);
 END $$;
 
@@ -82,6 +83,67 @@ BEGIN
         GET DIAGNOSTICS unlinked = ROW_COUNT;
     END IF;
     RETURN CASE WHEN unlinked = cardinality(names) THEN names ELSE holdkeeper.reach(names) END;
+END $$;
+
+CREATE TYPE holdkeeper.locked_batch AS (
+    calls         holdkeeper.call[],
+    holds         holdkeeper.hold[],
+    budgets       holdkeeper.budget[],
+    used          text[],  -- the budgets that take a default if they have none
+    has_reference boolean
+);
+
+-- Locks the holds that the calls name by id, which tell it their budgets, and then all the budgets.
+-- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other row is locked,
+-- so that the wait delays nobody else. The other budgets share as long again, or two busy ones would never be won
+-- together.
+CREATE OR REPLACE FUNCTION holdkeeper.lock_batch(
+    asked holdkeeper.batch, lock_wait_ms integer, wait_for text, takes_turn boolean
+) RETURNS holdkeeper.locked_batch LANGUAGE plpgsql AS $$
+DECLARE
+    names text[] := asked.budgets;
+    hold_ids uuid[] := asked.renewed_ids || asked.changed_ids;
+    holds holdkeeper.hold[] := '{}';
+    budgets holdkeeper.budget[] := '{}';
+    hold holdkeeper.hold;
+    taken record;
+    ignored boolean;
+BEGIN
+    IF wait_for IS NOT NULL AND NOT holdkeeper.wait_for_budget(wait_for, lock_wait_ms) THEN
+        lock_wait_ms := 0;
+    END IF;
+    IF hold_ids <> '{}' THEN
+        holds := holdkeeper.lock_holds(hold_ids);
+    END IF;
+    FOREACH hold IN ARRAY holds LOOP
+        CONTINUE WHEN hold.id = ANY (asked.renewed_ids) AND hold.id <> ALL (asked.changed_ids);
+        IF hold.also <> '{}' THEN
+            names := holdkeeper.merged(names, holdkeeper.budgets_of(hold));
+        ELSIF hold.tenant_id <> ALL (names) THEN
+            names := array_append(names, hold.tenant_id);
+        END IF;
+    END LOOP;
+    IF names <> '{}' THEN
+        ignored := takes_turn AND holdkeeper.wait_for_turn(names);
+        budgets := holdkeeper.lock_budgets(names, lock_wait_ms);
+    END IF;
+
+    IF asked.has_reference THEN
+        -- A reference is taken only under its tenant's lock, so this is reliable once the budgets are locked.
+        FOR taken IN
+            SELECT call.ordinality AS place, stored.id FROM unnest(asked.calls) WITH ORDINALITY call, LATERAL (
+                SELECT id FROM holdkeeper.hold
+                WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant) LIMIT 1) stored
+            WHERE call.op IN ('reserve', 'withdraw')
+        LOOP
+            asked.calls[taken.place].target := taken.id;
+            hold_ids := array_append(hold_ids, taken.id);
+        END LOOP;
+        IF FOUND THEN
+            holds := holdkeeper.lock_holds(hold_ids);
+        END IF;
+    END IF;
+    RETURN ROW(asked.calls, holds, budgets, asked.budgets, asked.has_reference);
 END $$;
 
 -- One text for the pair that is unique among holds.

@@ -5,18 +5,17 @@
 CREATE OR REPLACE FUNCTION holdkeeper.apply_batch(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    asked CONSTANT holdkeeper.batch := holdkeeper.read_batch(batch);
-    calls holdkeeper.call[] := asked.calls;
-    holds holdkeeper.hold[] := '{}';
-    budgets holdkeeper.budget[] := '{}';
+    locked CONSTANT holdkeeper.locked_batch := holdkeeper.lock_batch(
+        holdkeeper.read_batch(batch), lock_wait_ms, wait_for, takes_turn);
+    at CONSTANT timestamptz := holdkeeper.clock();
+    has_reference CONSTANT boolean := locked.has_reference;
+    budgets holdkeeper.budget[] := locked.budgets;
+    holds holdkeeper.hold[] := locked.holds;
+    stored_count CONSTANT integer := cardinality(holds);  -- new holds come after these
     -- The keys of those rows, in the same order.
+    budget_names text[] := '{}';
     hold_ids uuid[] := '{}';
     hold_keys text[] := '{}';
-    budget_names text[] := '{}';
-    plain_names text[] := '{}';
-    wanted text[] := asked.budgets;
-    stored_count integer;  -- new holds come after these
-    at timestamptz;
     changes holdkeeper.change[] := '{}';
     answers json[] := '{}';
     call holdkeeper.call;
@@ -27,68 +26,34 @@ DECLARE
     decision holdkeeper.decision;
     name text;
     slot integer;
-    place integer;
     ignored boolean;
 BEGIN
-    IF wait_for IS NOT NULL AND NOT holdkeeper.wait_for_budget(wait_for, lock_wait_ms) THEN
-        lock_wait_ms := 0;
-    END IF;
-    IF asked.hold_ids <> '{}' THEN
-        FOREACH hold IN ARRAY holdkeeper.lock_holds(asked.hold_ids) LOOP
-            holds := array_append(holds, hold);
-            hold_ids := array_append(hold_ids, hold.id);
-            hold_keys := array_append(hold_keys, holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key));
-            IF NOT holdkeeper.budgets_of(hold) <@ wanted COLLATE "C" AND hold.id = ANY (asked.spending_ids) THEN
-                wanted := holdkeeper.merged(wanted, holdkeeper.budgets_of(hold) COLLATE "default");
-            END IF;
-        END LOOP;
-    END IF;
-    IF wanted <> '{}' THEN
-        ignored := takes_turn AND holdkeeper.wait_for_turn(wanted);
-        budgets := holdkeeper.lock_budgets(wanted, lock_wait_ms, NULL);
-    END IF;
-    IF asked.has_reference THEN
-        -- A reference is taken only under its tenant's lock, so this is reliable once the budgets are locked.
-        FOR slot, hold.id IN
-            SELECT each.ordinality, taken.id FROM unnest(calls) WITH ORDINALITY each, LATERAL (
-                SELECT id FROM holdkeeper.hold
-                WHERE (idempotency_key, tenant_id) = (each.reference, each.tenant) LIMIT 1) taken
-            WHERE each.op IN ('reserve', 'withdraw')
-        LOOP
-            calls[slot].target := hold.id;
-            CONTINUE WHEN hold.id = ANY (hold_ids);
-            FOREACH hold IN ARRAY holdkeeper.lock_holds(ARRAY[hold.id]) LOOP
-                holds := array_append(holds, hold);
-                hold_ids := array_append(hold_ids, hold.id);
-                hold_keys := array_append(hold_keys, holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key));
-            END LOOP;
-        END LOOP;
-    END IF;
-    at := holdkeeper.clock();
-    stored_count := cardinality(holds);
-
     FOREACH budget IN ARRAY budgets LOOP
         budget_names := array_append(budget_names, budget.tenant_id);
         IF NOT (budget.defined AND holdkeeper.is_current(budget, at)) THEN
-            budget := holdkeeper.bring_up_to_date(budget, at, budget.tenant_id = ANY (asked.budgets));
-            budgets[cardinality(budget_names)] := budget;
+            budgets[cardinality(budget_names)] := holdkeeper.bring_up_to_date(
+                budget, at, budget.tenant_id = ANY (locked.used));
         END IF;
-        plain_names := array_append(plain_names, CASE WHEN holdkeeper.is_plain(budget) THEN budget.tenant_id ELSE '' END);
+    END LOOP;
+    FOREACH hold IN ARRAY holds LOOP
+        hold_ids := array_append(hold_ids, hold.id);
+        IF has_reference THEN
+            hold_keys := array_append(hold_keys, holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key));
+        END IF;
     END LOOP;
 
-    FOREACH call IN ARRAY calls LOOP
-        IF call.problem IS NOT NULL OR call.target <> ALL (hold_ids) AND call.target IS NOT NULL THEN
-            answers := array_append(answers, CASE WHEN call.problem IS NULL THEN holdkeeper.without_hold(call.target)
-                                                  ELSE holdkeeper.refusal('invalid_input', call.problem) END);
-            CONTINUE;
-        END IF;
+    FOREACH call IN ARRAY locked.calls LOOP
         slot := CASE WHEN holdkeeper.names_reference(call)
                      THEN array_position(hold_keys, holdkeeper.reference_key(call.tenant, call.reference))
                      ELSE array_position(hold_ids, call.target) END;
         hold := holds[slot];
-        place := array_position(plain_names, holdkeeper.only_budget(call, hold));
-        IF place IS NOT NULL THEN
-            decision := holdkeeper.decide(call, hold, ARRAY[budgets[place]], ARRAY[budget_names[place]], at);
+        budget := budgets[array_position(budget_names, holdkeeper.only_budget(call, hold))];
+        IF call.problem IS NOT NULL THEN
+            decision := holdkeeper.only_answer(holdkeeper.refusal('invalid_input', call.problem));
+        ELSIF slot IS NULL AND call.target IS NOT NULL AND call.target <> ALL (hold_ids) THEN
+            decision := holdkeeper.only_answer(holdkeeper.without_hold(call.target));
+        ELSIF holdkeeper.is_plain(budget) THEN
+            decision := holdkeeper.decide(call, hold, ARRAY[budget], ARRAY[budget.tenant_id], at);
         ELSE
             own := holdkeeper.budgets_for(call, hold, budgets, budget_names);
             decision := CASE WHEN own.refusal IS NULL THEN holdkeeper.decide(call, hold, own.budgets, own.names, at)
@@ -100,7 +65,9 @@ BEGIN
             slot := coalesce(slot, cardinality(holds) + 1);
             holds[slot] := hold;
             hold_ids[slot] := hold.id;
-            hold_keys[slot] := holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key);
+            IF has_reference THEN
+                hold_keys[slot] := holdkeeper.reference_key(hold.tenant_id, hold.idempotency_key);
+            END IF;
         END IF;
         change := decision.change;
         CONTINUE WHEN change.kind IS NULL;
@@ -110,11 +77,12 @@ BEGIN
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);
-            IF holdkeeper.moves_credit(budgets[slot], change) THEN
+            budget := budgets[slot];
+            IF holdkeeper.moves_credit(budget, change) THEN
                 changes := holdkeeper.recorded(changes, at);
-                budgets[slot] := holdkeeper.posted_to_credit(budgets[slot], change, call, hold, at);
+                budgets[slot] := holdkeeper.posted_to_credit(budget, change, call, hold, at);
             ELSE
-                budgets[slot] := holdkeeper.posted(budgets[slot], change, at);
+                budgets[slot] := holdkeeper.posted(budget, change, at);
             END IF;
         END LOOP;
     END LOOP;
