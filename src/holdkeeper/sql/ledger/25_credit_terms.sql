@@ -24,8 +24,9 @@ BEGIN
         WHEN term = 'priority' THEN CASE WHEN abs(number) > 1000000 OR number <> trunc(number)
                                          THEN 'priority must be a whole number from -1,000,000 to 1,000,000.' END
         WHEN term = 'expires' AND jsonb_typeof(value) = 'number' THEN CASE
-            WHEN number NOT BETWEEN 0.000001 AND 36525::numeric * 86400
-            THEN 'expires must be more than 0 seconds, and at most 100 years.' END
+            WHEN number NOT BETWEEN 0.000001 AND 10958 * 86400 THEN  -- which no Unix timestamp of today is
+                'expires must be more than 0 seconds and at most 30 years, or a time with a zone; not a Unix timestamp.'
+            END
         WHEN holdkeeper.to_time(value) IS NULL THEN term || ' must be a time with a time zone.'
         WHEN holdkeeper.to_time(value) NOT BETWEEN '1970-01-01Z' AND '9000-01-01Z'
             THEN term || ' must be between the years 1970 and 9000.'

@@ -165,7 +165,7 @@ BEGIN
     IF problem IS NOT NULL THEN
         RETURN holdkeeper.refusal('invalid_input', problem);
     END IF;
-    budget := (holdkeeper.lock_budgets(ARRAY[tenant], lock_wait_ms, tenant))[1];
+    budget := (holdkeeper.lock_budgets(ARRAY[tenant], lock_wait_ms))[1];
     at := holdkeeper.clock();
     IF budget.tenant_id IS NULL THEN
         RETURN holdkeeper.without_budget(tenant);
