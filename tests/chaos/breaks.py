@@ -29,7 +29,7 @@ def clock_reading(time):
             AS $$ SELECT {time} + public.clock_offset() $$"""
 
 
-_HOLD_UPDATE = "UPDATE ON holdkeeper.hold"
+_HOLD_UPDATE, _BUDGET_UPDATE = "UPDATE ON holdkeeper.hold", "UPDATE ON holdkeeper.budget"
 _SETTLES = "OLD.settled_at IS NULL AND NEW.settled_at IS NOT NULL"
 _RELEASES = "OLD.state = 'held' AND NEW.state = 'refunded'"
 _CHARGE_ESTIMATE = """
@@ -46,11 +46,13 @@ _SKIP_FLUSH = """
     CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean LANGUAGE sql AS 'SELECT true'"""
 
 BREAKS = {
-    "open-holds-ignored": Break("1", _trigger("UPDATE ON holdkeeper.budget", "NEW.held > 0", "NEW.held := 0")),
+    "open-holds-ignored": Break("1", _trigger(_BUDGET_UPDATE, "NEW.held > 0", "NEW.held := 0")),
     "give-back-makes-room": Break("1", _trigger("INSERT ON holdkeeper.charge", "NEW.amount > 0", _DATE_IT_TODAY)),
-    "block-ignored": Break(
-        "1", _trigger("UPDATE ON holdkeeper.budget", "NEW.mode = 'blocked'", "NEW.mode := 'enforce'")
+    "block-ignored": Break("1", _trigger(_BUDGET_UPDATE, "NEW.mode = 'blocked'", "NEW.mode := 'enforce'")),
+    "expiry-ignored": Break(
+        "1", _trigger(_BUDGET_UPDATE, "NEW.prepaid AND isfinite(NEW.current_until)", "NEW.current_until := 'infinity'")
     ),
+    "kept-credit-shared": Break("1", _trigger(_BUDGET_UPDATE, "NEW.has_kept_credit", "NEW.has_kept_credit := false")),
     "closed-twice": Break(
         "2", _trigger(_HOLD_UPDATE, f"OLD.state <> 'held' AND {_SETTLES}", "NEW.state := 'reconciled'")
     ),

@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 from chaos.journal import true_time
-from chaos.plan import DEFAULTS, IDLE_PREFIX, PROJECTS, SEATS, SYNCED_PREFIX, USERS, ZONES
+from chaos.plan import DEFAULTS, IDLE_PREFIX, PROJECTS, SEATS, SUBSCRIBER_PREFIX, SYNCED_PREFIX, USERS, ZONES
 
 DELETE_IDLE = "SELECT holdkeeper.delete_idle_budgets()"
 
@@ -25,7 +25,7 @@ def _default(caller, prefix):
     planned = DEFAULTS[prefix]
     if "caps" in planned:
         return planned | {"caps": _caps(caller, planned["caps"])}
-    return planned | {"warn_below": caller.amount(8, 15)}
+    return planned if prefix == SUBSCRIBER_PREFIX else planned | {"warn_below": caller.amount(8, 15)}
 
 
 async def set_default(caller, prefix, way="plain", **more):

@@ -8,14 +8,14 @@ ZONES = ["UTC", "UTC", "Asia/Tokyo", "America/New_York", "Asia/Kathmandu"]
 PERIODS = ["day", "week", "month", "lifetime"]
 
 BUDGETS = {
-    "org:north": {"prepaid": True},
+    "org:north": {"prepaid": True, "warn_below": "15"},
     "org:south": {"cap": "30", "period": "month", "timezone": "Asia/Tokyo"},
     "model:large": {"cap": "30", "period": "week"},
     "model:small": {"prepaid": True},
     "team:東": {"cap": "20", "period": "day", "timezone": "America/New_York", "also": ["org:north"]},
     "key:1": {"cap": "3", "period": "lifetime", "also": ["team:東"]},
     "key:2": {"cap": None, "also": ["team:東"]},
-    "key:3": {"prepaid": True, "also": ["org:south"]},
+    "key:3": {"prepaid": True, "warn_below": "8", "also": ["org:south"]},
     'key:"4"': {"cap": "10", "period": "day", "also": ["org:south"]},
     "solo:1": {"prepaid": True},
     "solo:2": {"cap": "3"},
@@ -31,11 +31,12 @@ DEFAULTS = {
     "project:": {"caps": ["day", "week", "lifetime"], "warn_at": [90]},
     "seat:": {"caps": ["day"], "also": ["project:1"], "warn_at": [80]},  # comes and goes, with the file that is synced
     "run:": {"caps": ["lifetime"], "warn_at": [50], "delete_after": 2},
-    "account:": {"prepaid": True, "warn_below": "12"},
+    "account:": {"prepaid": True, "warn_below": "12"},  # its threshold moves, and its credit does not expire
+    "subscriber:": {"prepaid": True, "warn_below": "5"},
 }
 SYNCED_PREFIX, IDLE_PREFIX, IDLE_SECONDS = "seat:", "run:", DEFAULTS["run:"]["delete_after"]
 USERS, SEATS, PROJECTS = ["user:1", "user:12", "user:2"], ["seat:1", "seat:2"], ["project:1", "project:2"]
-ACCOUNTS = ["account:1"]
+ACCOUNTS, SUBSCRIBER_PREFIX = ["account:1"], "subscriber:"
 
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]
 POTS = [name for name in BUDGETS if name.startswith("model:")]
@@ -44,7 +45,15 @@ LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "cr
 JOB_PREFIX = "job:"  # covered by the policy
 
 
+def _planned(name):
+    prefix = max(filter(name.startswith, DEFAULTS), key=len, default=None)
+    return BUDGETS.get(name, DEFAULTS.get(prefix, {}))
+
+
 def links_of(name):
     """Those that it has whenever it has any."""
-    prefix = max(filter(name.startswith, DEFAULTS), key=len, default=None)
-    return BUDGETS.get(name, DEFAULTS.get(prefix, {})).get("also", ())
+    return _planned(name).get("also", ())
+
+
+def is_prepaid(name):
+    return "prepaid" in _planned(name)

@@ -3,15 +3,17 @@
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from math import inf
 
 import psycopg
 from support import sql, wait_until
 
-from chaos import limits, policy, stories
+from chaos import credit, limits, policy, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
 from chaos.cluster import Cluster
 from chaos.faults import STORM, Faults
+from chaos.journal import true_time
 
 # A daemon needs 5 s of contact, and up to 5 s more for its next tick.
 CALM_SECONDS = 12
@@ -25,6 +27,10 @@ ESSENTIAL += ["first use under a default", "follower taking on a change", "follo
 ESSENTIAL += ["reserve under several caps", "grant on a capped budget", "refusal by a block", "observed refusal"]
 ESSENTIAL += ["deletion by hand", "deletion when idle", "cost on a deleted budget", "budget made again with its spend"]
 ESSENTIAL += ["budget.warning", "budget.refused", "credit.low"]
+ESSENTIAL += ["expiry of credit", "credit kept for a hold", "cost paid from kept credit", "expiry of kept credit"]
+ESSENTIAL += ["renewal", "rollover", "credit kept over a renewal", "give-back to expired credit", "grant ended by hand"]
+ESSENTIAL += ["credit.low when credit lapsed"]
+_CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
 @dataclass
@@ -69,7 +75,9 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
             with cluster.working():
                 _await_calls(cluster, count_calls, ROUND_CALLS)
                 while True:
+                    lapsing = cluster.play(credit.before_a_lapse)
                     injector.storm(STORM)
+                    cluster.play(credit.after_a_lapse, *lapsing)
                     cluster.play(limits.every_kind_of_change)
                     _calm(cluster, calm)
                     sql(cluster.url, limits.DELETE_IDLE)
@@ -78,10 +86,11 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
                     print(f"{seconds:5.0f} s: {injected:,} faults, {made:,} calls", flush=True)
                     if seconds >= 60 * minutes and injected >= faults and made >= calls:
                         break
-            report = Report(_audit(cluster, injector), injector, seconds)
+            report = Report(_audit(cluster, injector, _await_catching_up(cluster)), injector, seconds)
             give_up_at = give_up_at or time.monotonic() + MOST_EXTRA_SECONDS
             if report.findings.violations or not report.gaps or time.monotonic() > give_up_at:
                 return report
+            print(f"It goes on, with no {', no '.join(report.gaps)} so far.", flush=True)
 
 
 def run_broken(folder, seed, load, name):
@@ -100,10 +109,12 @@ def run_broken(folder, seed, load, name):
             cluster.start_daemons()
         started = time.monotonic()
         while True:
+            lapsing = cluster.play(credit.before_a_lapse)
             with cluster.working():
                 _await_calls(cluster, count_calls, ROUND_CALLS)
                 _calm(cluster, CALM_SECONDS / 2 if broken.needs_daemons else 0)
                 injector.storm(broken.faults)
+            cluster.play(credit.after_a_lapse, *lapsing)
             report = Report(_audit(cluster, injector), injector, time.monotonic() - started)
             if report.findings.violations[broken.promise] or report.seconds > MOST_EXTRA_SECONDS:
                 return report
@@ -120,11 +131,18 @@ def _calm(cluster, seconds):
     cluster.check()
 
 
-def _audit(cluster, injector):
+def _await_catching_up(cluster):
+    """Returns a time by which all credit that was due must be on record, on idle accounts too."""
+    now = true_time()
+    wait_until(lambda: not sql(cluster.url, _CREDIT_DUE, now), timeout=120, what="credit to catch up", interval=0.2)
+    return now
+
+
+def _audit(cluster, injector, caught_up_at=-inf):
     """The daemons are still at work, so look for a snapshot in which everything is sealed."""
     with psycopg.connect(cluster.url) as connection:
         connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         while connection.execute("SELECT FROM holdkeeper.audit_pending LIMIT 1").rowcount:
             connection.rollback()
             sql(cluster.url, "SELECT holdkeeper.seal()")
-        return audit(connection, cluster.folder, injector.outages)
+        return audit(connection, cluster.folder, injector.outages, caught_up_at)

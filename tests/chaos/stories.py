@@ -5,7 +5,7 @@ import random
 import time
 from contextlib import suppress
 
-from chaos import limits
+from chaos import credit, limits
 from chaos.caller import resolved
 from chaos.journal import true_time
 from chaos.plan import (
@@ -21,14 +21,16 @@ from chaos.plan import (
     TENANTS,
     USERS,
     ZONES,
+    is_prepaid,
 )
 from holdkeeper import Unavailable
 
 
 def new_hold(caller, prefix="request:", ttls=(1, 2, 5)):
     choose = caller.random.choice
+    followers = [*USERS, *SEATS, *ACCOUNTS, limits.some_run(caller), credit.newest_subscriber()]
     return {
-        "tenant": choose(choose([TENANTS, [*USERS, *SEATS, *ACCOUNTS, limits.some_run(caller)]])),
+        "tenant": choose(choose([TENANTS, followers])),
         "amount": caller.amount(0.1, 2),
         "ttl": choose(ttls),
         "reference": caller.reference(prefix),
@@ -173,10 +175,11 @@ async def treasurer(caller):
     tenant, chance = caller.random.choice(LIMITED + USERS + SEATS + PROJECTS + ACCOUNTS), caller.random.random
     if not (balance := await caller.call(tenant, "balance", tenant=tenant)):
         return
-    room = balance["cap"] - balance["spent"] - balance["held"]
+    # Negative grants can bring a cap down to 0, which admits nothing.
+    room = balance["cap"] and balance["cap"] - balance["spent"] - balance["held"]
     change = caller.amount(10, 50, places=12) if room < 10 else -caller.amount(0.1, 1, places=12)
     planned = BUDGETS.get(tenant, {})
-    if planned.get("prepaid") or tenant in ACCOUNTS or chance() < 0.2:
+    if is_prepaid(tenant) or not balance["cap"] or chance() < 0.2:
         op, amount = "grant", change
     elif "cap" not in planned or chance() < 0.7:
         op, amount = "adjust", -change
@@ -189,6 +192,8 @@ async def treasurer(caller):
     asked = {"tenant": tenant, "amount": amount, "reference": caller.reference("invoice:")}
     if op == "adjust" and chance() < 0.1:
         asked["also"] = [caller.random.choice(PROJECTS)]
+    if planned.get("prepaid") and amount > 0:
+        asked |= credit.some_terms(caller)
     for _ in range(1 + (chance() < 0.2)):
         await caller.call(limits.subject_of(amount), op, **asked)
 
@@ -249,10 +254,15 @@ ON_THE_LEDGER = {
     limits.change_own_caps: 0.5,
     limits.delete_budget: 0.5,
     limits.sync: 0.5,
+    credit.subscribe: 1.5,
     duplicate_delivery: 1,
     operator: 0.2,
     forgotten_hold: 0.1,
 }
 ON_A_CONNECTION = {request_in_sql: 2, request_in_procedures: 2, request_in_transactions: 2, late_report: 1}
-ON_A_CONNECTION |= {limits.change_in_a_transaction: 1, limits.delete_idle_budgets: 0.5}
+ON_A_CONNECTION |= {
+    limits.change_in_a_transaction: 1,
+    limits.delete_idle_budgets: 0.5,
+    credit.subscribe_in_transactions: 0.5,
+}
 ON_JOBS = {job: 1, late_report: 1}

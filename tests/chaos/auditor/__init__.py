@@ -12,13 +12,13 @@ from chaos.auditor.settings import Timelines
 __all__ = ["PROMISES", "Findings", "audit"]
 
 
-def audit(connection, folder, outages):
+def audit(connection, folder, outages, caught_up_at):
     """`connection` is in a snapshot in which everything is sealed, taken after the journals ended."""
     findings = Findings()
     timelines = Timelines(findings)
     followers, events = Followers(timelines, findings), Events(connection, timelines, findings)
     load_journals(connection, folder, timelines, findings)
-    Replay(timelines, followers, events, findings).check_chain(connection)
+    Replay(timelines, followers, events, findings).check_chain(connection, caught_up_at)
     timelines.check_that_requests_took_effect()
     events.load()
     for case in cases(connection, findings):

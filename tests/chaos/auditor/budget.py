@@ -47,6 +47,7 @@ class Budget:
         self.name, self.timeline, self.zone = name, timeline, "UTC"
         self.follows, self.own = None, {}
         self.held, self.counted, self.granted = Decimal(0), Amounts(), Amounts()
+        self.credit = None  # once it is prepaid
         self.spent_by_day = defaultdict(Decimal)  # for reports, by the day of recording
         self.changed_at = self.used_at = 0
         self._expiries = deque()  # of (time, amount)
@@ -64,16 +65,20 @@ class Budget:
 
     def caps(self, at):
         """The one with the least available comes first, and of equals the one that resets last."""
+        if self.credit:
+            return [Cap("lifetime", self.credit.cap, self.counted.since(-inf), inf)]
         caps = []
-        for period, amount in self.settings.caps or [("lifetime", 0)]:
+        for period, amount in self.settings.caps:
             start, end = _bounds(period, self.zone, at // 60)
-            caps.append(Cap(period, amount + self.granted.since(start), self.counted.since(start), end))
-        return sorted(caps, key=lambda cap: (cap.amount - cap.spent, -cap.resets_at))
+            caps.append(Cap(period, max(amount + self.granted.since(start), 0), self.counted.since(start), end))
+        return sorted(caps, key=lambda cap: (cap.amount != 0, cap.amount - cap.spent, -cap.resets_at))
 
     def room(self, at):
-        if any(amount == 0 for _, amount in self.settings.caps):
-            return Decimal("-Infinity")
+        if self.credit:
+            return self.credit.spendable(self.held)
         cap = self.caps(at)[0]
+        if cap.amount == 0 or any(amount == 0 for _, amount in self.settings.caps):
+            return Decimal("-Infinity")
         return cap.amount - cap.spent - self.held
 
     def expire(self, at, amount):

@@ -6,12 +6,15 @@ from decimal import Decimal
 from hashlib import sha256
 
 from chaos.auditor.budget import Budget
+from chaos.auditor.credit import DERIVED, Credit
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
+from chaos.auditor.history import EXPIRY
 from chaos.auditor.settings import Settings
 
-_USES = ("ai.hold_reserved", "ai.spend_adjusted", "ai.cap_raised", "ai.credit_granted")
-_FIGURES = """SELECT extract(epoch FROM holdkeeper.clock())::float, coalesce(cap, 'Infinity'), held, spent, mode
-              FROM holdkeeper.budgets WHERE tenant = %s"""
+_USES = ("ai.hold_reserved", "ai.spend_adjusted", "ai.cap_raised", "ai.credit_granted", "ai.credit_debited")
+_NOW = "SELECT extract(epoch FROM holdkeeper.clock())::float"
+_GRANTS = "SELECT number, amount, used, expired, taken_back FROM holdkeeper.grants WHERE tenant = %s"
+_FIGURES = "SELECT coalesce(cap, 'Infinity'), held, spent, mode FROM holdkeeper.budgets WHERE tenant = %s"
 
 
 class Charges:
@@ -44,15 +47,19 @@ class Replay:
         self._timelines, self._followers, self._events, self._findings = timelines, followers, events, findings
         self._budgets, self._charges = {}, Charges()
 
-    def check_chain(self, connection):
+    def check_chain(self, connection, caught_up_at):
         for linked in _linked_records(connection, self._findings):
-            record, at = linked["extra"] | {"seq": linked["seq"]}, linked["ts_ns"] // 1000 / 1e6
+            at = linked["ts_ns"] // 1000 / 1e6
+            record = linked["extra"] | {"seq": linked["seq"], "at": at}
             if "tenant_id" in record:
                 self._replay(record, at)
             elif record["kind"] in ("ai.default_set", "ai.default_deleted"):
                 settings = Settings.recorded(record["budget"]) if record["kind"] == "ai.default_set" else None
                 self._timelines.change_default(record["prefix"], at, settings)
         for budget in self._budgets.values():
+            if budget.credit:
+                self._pass_time(budget, caught_up_at)
+                self._compare_credit(budget, connection)
             self._compare(budget, connection)
 
     def _replay(self, record, at):
@@ -63,10 +70,15 @@ class Replay:
             if name not in self._budgets:
                 self._budgets[name] = Budget(name, self._timelines.budgets[name])
             budget = self._budgets[name]
+            if budget.credit and kind not in (EXPIRY[0], EXPIRY[2]):
+                self._pass_time(budget, at)
+                budget.credit.see(record)
             if kind == "ai.hold_expired":
                 budget.expire(at, Decimal(record["refund_amount_usd"]))
-            # An expiry is decided under its hold's lock alone, so it has no place in the order of the budget's lock.
-            if kind.startswith("ai.hold_expired"):
+                if budget.credit:
+                    self._events.see_change(budget, budget.credit.now)
+            # A hold's expiry is timed under its own lock alone, and a move of credit bears the time when it was due.
+            if kind in EXPIRY or kind in DERIVED:
                 continue
             if (early := budget.changed_at - at) > CLOCK_SLACK_SECONDS:
                 text = f"seq {record['seq']} is timed {early:.3f} s before the change to {name} that it waited for"
@@ -77,6 +89,10 @@ class Replay:
             self._change(budget, record, at, names)
             if budget.settings:
                 self._events.see_change(budget, at)
+
+    def _pass_time(self, budget, until):
+        for due in budget.credit.pass_time(until):
+            self._findings.events["credit.low when credit lapsed"] += self._events.see_change(budget, due)
 
     def _charge(self, budget, at, charge, dated):
         budget.spent_by_day[budget.day(at)] += charge
@@ -91,6 +107,8 @@ class Replay:
         budget.held += held_change
         if kind == "ai.budget_set":
             self._followers.set(budget, at, record)
+            if budget.settings.prepaid and not budget.credit:
+                budget.credit = Credit(self._findings.events)
         elif kind == "ai.budget_deleted":
             self._followers.delete(budget, at, record)
         elif kind in _USES or held_change > 0:
@@ -99,12 +117,10 @@ class Replay:
                 return
             if kind in _USES:
                 budget.used_at = at
-            if kind in ("ai.cap_raised", "ai.credit_granted"):
+            if kind == "ai.cap_raised":
                 budget.granted.add(at, Decimal(record["amount_usd"]))
-                self._findings.events["grant on a capped budget"] += kind == "ai.cap_raised"
-                if kind == "ai.credit_granted":
-                    self._events.see_credit(budget, Decimal(record["amount_usd"]))
-            elif kind != "ai.hold_resized" and not set(budget.settings.also) <= set(names):
+                self._findings.events["grant on a capped budget"] += 1
+            elif kind in ("ai.hold_reserved", "ai.spend_adjusted") and not set(budget.settings.also) <= set(names):
                 self._findings.violate(
                     "1", f"seq {record['seq']} leaves out a budget that {budget.name} counts against"
                 )
@@ -123,19 +139,40 @@ class Replay:
             self._followers.see_reserve(budget, at, record["hold_id"])
         self._findings.events["reserve under several caps"] += len(budget.settings.caps) > 1
 
+    def _compare_credit(self, budget, connection):
+        for move, amount in budget.credit.unrecorded.items():
+            self._findings.violate("5", f"{budget.name}: the records of {move} are {amount} short of what was due")
+        _, stored = _read(connection, budget, _GRANTS)
+        grants = budget.credit.grants[1:]
+        replayed = {(grant.number, grant.amount, grant.used, grant.expired, grant.taken_back) for grant in grants}
+        if wrong := sorted(set(stored) ^ replayed):
+            self._findings.violate("5", f"{budget.name}: its grants and its records differ in {wrong[:4]}")
+
     def _compare(self, budget, connection):
         days = connection.execute("SELECT period, spent_usd FROM cost_ledger WHERE tenant_id = %s", [budget.name])
         stored = [{day: spent for day, spent in days if spent}]
         replayed = [{day: spent for day, spent in budget.spent_by_day.items() if spent}]
         # A read shows a change of its default that the budget has no record of yet.
         if budget.settings and not self._followers.changes_missed(budget):
-            now, *figures = connection.execute(_FIGURES, [budget.name]).fetchone() or [budget.changed_at]
+            now, rows = _read(connection, budget, _FIGURES)
             cap = budget.caps(now)[0]
-            stored += figures
+            stored += rows[0] if rows else []
             replayed += [cap.amount, budget.held, cap.spent, budget.settings.mode]
         if stored != replayed:
             text = f"{budget.name}: its days, cap, held, spend and mode are {stored}, but its records make {replayed}"
             self._findings.violate("5", text)
+
+
+def _read(connection, budget, query):
+    """The time and the rows. Credit goes on lapsing during the audit, so it reads again if some lapsed meanwhile."""
+    while True:
+        [(before,)], rows, [(after,)] = (
+            connection.execute(*asked).fetchall() for asked in ([_NOW], [query, [budget.name]], [_NOW])
+        )
+        if budget.credit:
+            list(budget.credit.pass_time(before))
+        if not budget.credit or after < budget.credit.next_due:
+            return before, rows
 
 
 def _linked_records(connection, findings):

@@ -4,7 +4,7 @@ Warnings, low credit and observed refusals follow from the chain. Real refusals 
 the journals.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from datetime import datetime
 from decimal import Decimal
@@ -32,8 +32,8 @@ class Events:
         self._due, self._least_counts = defaultdict(set), defaultdict(Counter)
         self._may_be_observed, self._most_observed = set(), Counter()
         self._refused = defaultdict(set)
-        # How many grants a prepaid budget had been given when it had each cap. No two leave it the same one.
-        self._grants, self._grants_at_cap = Counter(), {}
+        # For each prepaid budget: since when it had each cap, and how many grants it had been given by then.
+        self._credit = defaultdict(list)
         self._unexplained = []  # events of real refusals, as (time, amount, data), for which no call is known yet
 
     def load(self):
@@ -45,7 +45,8 @@ class Events:
                 cap, spent = Decimal(data.get("cap", "Infinity")), Decimal(data["spent"])
                 if type == "budget.refused":
                     # A change of zone can take a budget to another period and back, so only the latest counts.
-                    refusal, kind = self._refusal_in(name, data), (name, data["period"], data["observed"])
+                    refusal = max(self._refusals_in(name, data, at, at))
+                    kind = name, data["period"], data["observed"]
                     if latest.get(kind) == refusal:
                         self._findings.violate("events", f"{data} is the second refusal of its period")
                     latest[kind] = refusal
@@ -57,24 +58,27 @@ class Events:
                     self._missing[type, name, data["period"], level, cap, spent] -= 1
         self._unexplained.sort(key=itemgetter(0))
 
-    def _refusal_in(self, name, figures):
+    def _refusals_in(self, name, figures, start, end):
         resets_at = datetime.fromisoformat(figures["resets_at"]).timestamp() if figures.get("resets_at") else inf
-        return self._refusal(name, figures["period"], resets_at, Decimal(figures["cap"]))
+        return self._refusals(name, figures["period"], resets_at, Decimal(figures["cap"]), start, end)
 
-    def _refusal(self, name, period, resets_at, cap):
-        """What a refusal's event is made once for."""
-        return name, period, _last_day(resets_at), self._grants_at_cap.get((name, cap), 0)
-
-    def see_credit(self, budget, amount):
-        if _makes_events(budget.settings):
-            self._grants[budget.name] += amount > 0
-            self._grants_at_cap[budget.name, budget.granted.since(-inf)] = self._grants[budget.name]
+    def _refusals(self, name, period, resets_at, cap, start, end):
+        """What a refusal's event is made once for. There can be several, since an expiry can bring a cap back."""
+        history = self._credit[name]
+        during = history[max(bisect_left(history, (start,)) - 1, 0) : bisect_right(history, (end, inf))]
+        counts = {grants for _, then, grants in during if then == cap} or {0}
+        return {(name, period, _last_day(resets_at), grants) for grants in counts}
 
     def see_change(self, budget, at):
+        """Returns whether credit.low has come due."""
         name, settings = budget.name, budget.settings
         if not _makes_events(settings):
-            return
-        caps = budget.caps(at)
+            return False
+        caps, history = budget.caps(at), self._credit[name]
+        if budget.credit:
+            figures = budget.credit.cap, len(budget.credit.grants)
+            if not history or history[-1][1:] != figures:
+                history.append((at, *figures))
         for cap in caps:
             for percent in settings.warn_at if 0 < cap.amount < inf else ():
                 self._warn(name, cap, percent)
@@ -85,6 +89,8 @@ class Events:
             elif name in self._above_low:
                 self._above_low.remove(name)
                 self._missing["credit.low", name, "lifetime", settings.warn_below, credit.amount, credit.spent] += 1
+                return True
+        return False
 
     def _warn(self, name, cap, percent):
         key, day = (name, cap.period, percent), _last_day(cap.resets_at)
@@ -100,7 +106,7 @@ class Events:
     def see_observed(self, budget, at):
         """An observing budget has admitted a hold or a raise."""
         room, cap = budget.room(at), budget.caps(at)[0]
-        refusal = self._refusal(budget.name, cap.period, cap.resets_at, cap.amount)
+        refusal = max(self._refusals(budget.name, cap.period, cap.resets_at, cap.amount, at, at))
         if room < budget.just_expired(at):
             self._may_be_observed.add(refusal)
             self._most_observed[budget.name] += 1
@@ -121,7 +127,9 @@ class Events:
             if not (possible := [settings for settings in possible if settings.mode == mode]):
                 self._findings.violate("answers", f"{name} refused, though its mode was not {mode}: {call}")
             elif all(map(_makes_events, possible)):
-                self._due[False].add(self._refusal_in(name, call.answer))
+                during = call.asked_at - CLOCK_SLACK_SECONDS, call.told_at + CLOCK_SLACK_SECONDS
+                if len(refusals := self._refusals_in(name, call.answer, *during)) == 1:
+                    self._due[False] |= refusals
         # Whatever it was told, an attempt whose reply was lost may have been refused.
         if call.outcome != "rolled_back":
             first = bisect_left(self._unexplained, (call.asked_at - CLOCK_SLACK_SECONDS,))

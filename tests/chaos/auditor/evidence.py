@@ -7,12 +7,13 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from chaos.auditor import settings
-from chaos.plan import links_of
+from chaos.auditor.credit import DERIVED
+from chaos.plan import is_prepaid, links_of
 
 _OUTCOMES = ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed", "blocked", "unknown_tenant")
 # A call that has had no answer is carried out within this time, or never.
 _UNANSWERED_SECONDS = 30
-_BY_SUBJECT = """
+_BY_SUBJECT = f"""
     SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
     UNION ALL
     SELECT idempotency_key, 'rows', 0, json_build_object(
@@ -20,10 +21,16 @@ _BY_SUBJECT = """
         'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at))::text
     FROM cost_ledger_hold
     UNION ALL
-    SELECT coalesce(idempotency_key, extra ->> 'hold_id', extra ->> 'amount_usd'),
+    SELECT coalesce(idempotency_key, extra ->> 'hold_id', CASE extra ->> 'kind'
+               WHEN 'ai.credit_debited' THEN '-' || (extra ->> 'amount_usd')
+               WHEN 'ai.allowance_set' THEN extra #>> '{{credit,amount_usd}}'
+               WHEN 'ai.credit_ended' THEN (
+                   SELECT trim_scale(amount)::text FROM holdkeeper.credit_grant
+                   WHERE (tenant_id, number) = (extra ->> 'tenant_id', (extra #>> '{{credit,grant}}')::integer))
+               ELSE extra ->> 'amount_usd' END),
            'records', seq, (extra || jsonb_build_object('at', ts_ns / 1e9))::text
     FROM holdkeeper.audit LEFT JOIN cost_ledger_hold ON id = (extra ->> 'hold_id')::uuid
-    WHERE extra ?| '{hold_id,amount_usd}'
+    WHERE extra ?| '{{hold_id,amount_usd,credit}}' AND extra ->> 'kind' NOT IN {DERIVED}
     UNION ALL
     SELECT CASE WHEN hold_id IS NULL THEN trim_scale(amount)::text
                 ELSE coalesce(idempotency_key, hold_id::text) END,
@@ -140,7 +147,8 @@ def _check_answer(subject, call, findings):
         findings.violate("on disk", f"{subject}: {call.op} did not find a hold that had been acknowledged")
     elif call.outcome == "over_budget":
         cap, spent, held, requested = (Decimal(call.answer[name]) for name in ("cap", "spent", "held", "requested"))
-        if requested <= cap - spent - held:
+        admits_nothing = cap == 0 and not is_prepaid(call.answer["tenant"])
+        if requested <= cap - spent - held and not admits_nothing:
             findings.violate("answers", f"{subject}: refused although there was room: {call}")
     elif call.outcome not in _OUTCOMES and (call.op, call.outcome) != ("set_budget", "invalid_input"):
         findings.violate("answers", f"{subject}: {call}")
