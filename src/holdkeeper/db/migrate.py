@@ -1,4 +1,4 @@
-"""Install, upgrade or repair the schema, in one transaction.
+"""Install, upgrade or repair the schema, in one transaction. Only the indexes of large tables are built ahead of it.
 
 Numbered migrations change tables. The other SQL files always show today's logic. They are run again whenever they
 have changed, or the schema has lost a part.
@@ -8,12 +8,13 @@ import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from psycopg import errors
 
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
+from holdkeeper.db.indexes import build_indexes, slow_indexes
 from holdkeeper.db.repair import data_gone, present_parts, rehearse, repair_tables
 from holdkeeper.db.scripts import Scripts
 from holdkeeper.db.session import Connection
@@ -42,12 +43,13 @@ def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: 
     # An outage shows within the usual time; the migration itself may take long.
     database.rows("SELECT 1", needs="nothing")
     with database.connection(_MOST_SECONDS, "nothing") as connection:
+        has_built_indexes = False
         for _ in range(_ATTEMPTS):
             try:
+                has_built_indexes |= _prepare(database, connection)
                 with _transaction(connection) as found:
-                    _prepare_upgrade(connection, found)
-                with _transaction(connection) as found:
-                    return _migrate(connection, found, roles)
+                    report = _migrate(connection, found, roles)
+                return replace(report, changed=True) if has_built_indexes else report
             except (errors.LockNotAvailable, errors.DeadlockDetected):
                 time.sleep(_PAUSE_SECONDS)
             except errors.DependentObjectsStillExist as error:
@@ -79,10 +81,22 @@ def _transaction(connection: Connection) -> Iterator[Installation]:
         yield found
 
 
-def _prepare_upgrade(connection: Connection, found: Installation) -> None:
-    """These scripts change no behaviour, so they can stay if the upgrade then fails."""
-    if found.version:
-        _run(connection, Scripts(found.kind, found.host_schema).migrations(found.version, stage=".before"))
+def _prepare(database: Database, connection: Connection) -> bool:
+    """Make what changes no behaviour, and so can stay if the migration then fails. True if that included indexes."""
+    with _transaction(connection) as found:
+        scripts = Scripts(found.kind, found.host_schema)
+        if not 0 < found.version <= schema.VERSION or _is_up_to_date(connection, found, scripts):
+            return False
+        _run(connection, scripts.migrations(found.version, stage=".before"))
+        indexes = slow_indexes(connection, scripts)
+    if indexes:
+        with database.connection(_MOST_SECONDS, "nothing") as lock_holder:
+            build_indexes(connection, lock_holder, indexes, found.owner)
+    return bool(indexes)
+
+
+def _is_up_to_date(connection: Connection, found: Installation, scripts: Scripts) -> bool:
+    return found.version == schema.VERSION and found.fingerprint == _fingerprint(connection, scripts)
 
 
 def _migrate(connection: Connection, found: Installation, roles: dict[str, list[str]]) -> MigrationReport:
@@ -97,7 +111,7 @@ def _migrate(connection: Connection, found: Installation, roles: dict[str, list[
     _check_roles_exist(connection, roles)
 
     scripts = Scripts(found.kind, found.host_schema)
-    changed = found.version < schema.VERSION or found.fingerprint != _fingerprint(connection, scripts)
+    changed = not _is_up_to_date(connection, found, scripts)
     if changed:
         _update_tables(connection, scripts, found.version)
         _run(connection, scripts.logic())

@@ -7,6 +7,8 @@ one and rolled back.
 import re
 from dataclasses import dataclass, replace
 
+from psycopg import sql
+
 from holdkeeper.db.scripts import FOLDER, Scripts
 from holdkeeper.db.session import Connection
 from holdkeeper.errors import SchemaError
@@ -53,14 +55,20 @@ def rehearse(connection: Connection, scripts: Scripts) -> list[Part]:
     ]
 
 
-def repair_tables(connection: Connection, wanted: list[Part], host: str) -> None:
+def missing_parts(connection: Connection, wanted: list[Part], host: str) -> list[Part]:
     present = set(present_parts(connection, host))
-    missing = [part for part in wanted if (part.kind, part.relation, part.name) not in present]
+    return [part for part in wanted if (part.kind, part.relation, part.name) not in present]
+
+
+def repair_tables(connection: Connection, wanted: list[Part], host: str) -> None:
+    missing = missing_parts(connection, wanted, host)
     lost_tables = {part.relation for part in missing if part.kind == "table"}
     lost = [part for part in missing if part.holds_data and (part.kind == "table" or part.relation not in lost_tables)]
     if lost:
         raise data_gone([str(part) for part in lost])
     for part in missing:
+        if part.kind == "index":  # an interrupted build leaves an invalid one
+            connection.execute(sql.SQL("DROP INDEX IF EXISTS {}").format(sql.Identifier("holdkeeper", part.name)))
         connection.execute(part.definition)
 
 

@@ -30,7 +30,7 @@ FROM relation JOIN pg_constraint ON conrelid = relation.oid WHERE contype IN ('p
 UNION ALL
 SELECT 'index', relation.relname, index.relname, 10000, CASE WHEN %(definitions)s THEN pg_get_indexdef(indexrelid) END
 FROM relation JOIN pg_index ON indrelid = relation.oid JOIN pg_class index ON index.oid = indexrelid
-WHERE NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, conindid) = (indrelid, indexrelid))
+WHERE indisvalid AND NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, conindid) = (indrelid, indexrelid))
 UNION ALL
 SELECT 'trigger', relname, tgname, NULL, NULL
 FROM relation JOIN pg_trigger ON tgrelid = relation.oid WHERE NOT tgisinternal AND tgenabled <> 'D'

@@ -46,6 +46,8 @@ BEGIN
     END LOOP;
 END $$;
 
+-- An index of a large table says IF NOT EXISTS, since `migrate` builds it ahead of this script, while calls go on.
+
 -- A give-back undoes its hold's charges, the latest first. Those of version 1 have only their times to order them.
 ALTER TABLE holdkeeper.charge ADD hold_version integer;
 CREATE INDEX IF NOT EXISTS charge_by_hold ON holdkeeper.charge (hold_id);

@@ -1,0 +1,72 @@
+"""`migrate` builds the indexes of large tables while calls go on."""
+
+import psycopg
+import pytest
+from support import holdkeeper_json, migrated, sql, wait_until
+from support.books import SqlCaller
+from support.clients import start
+from support.releases import frozen_site
+from support.roles import administer
+from support.sweeping import open_transaction
+
+from holdkeeper import Unavailable
+from holdkeeper.db import indexes
+
+INDEXES = """SELECT pg_get_indexdef(indexrelid), indisvalid FROM pg_index
+             WHERE indrelid = 'holdkeeper.charge'::regclass ORDER BY 1"""
+FILL = """INSERT INTO holdkeeper.charge (at, day, tenant_id, also, amount, kind, reference)
+          SELECT now(), now(), 'filler', '{}', 0, 'adjust', repeat('x', 200) FROM generate_series(1, 5000)"""
+WRITING = "LOCK holdkeeper.charge IN ROW EXCLUSIVE MODE"  # a build waits for this transaction
+
+
+@pytest.fixture
+def site(postgres):
+    with frozen_site(postgres, "0.1") as site:
+        sql(site.owner, FILL)
+        yield site
+
+
+def test_calls_go_on_while_two_nodes_upgrade_and_one_builds(site, fresh_template):
+    administer(site.admin, "ALTER ROLE {} SET lock_timeout = '1ms'", site.names["owner"])
+    with psycopg.connect(site.app, autocommit=True, options="-c lock_timeout=20s") as connection:
+        with open_transaction(site.admin, WRITING):
+            upgrades = [start(migrated, site.owner) for _ in range(2)]
+            wait_until_building(site.admin)
+            caller = SqlCaller(connection)
+            assert caller.settle(caller.reserve("org", 1, ttl=60).id, 1).state == "reconciled"
+            assert sql(site.admin, "SELECT version FROM holdkeeper.installation") == [(1,)]
+        assert [upgrade.result() for upgrade in upgrades] == [site.owner] * 2
+    assert sql(site.owner, INDEXES) == sql(fresh_template, INDEXES)
+
+
+def test_a_build_that_gave_up_leaves_an_invalid_index_which_the_next_migrate_mends(site, fresh_template, monkeypatch):
+    with open_transaction(site.admin, WRITING), monkeypatch.context() as patch:
+        patch.setattr(indexes, "_LONGEST_WAIT", "50ms")
+        with pytest.raises(Unavailable, match="open transaction keeps the index charge_by"):
+            migrated(site.owner)
+    assert not all(is_valid for _, is_valid in sql(site.owner, INDEXES))
+    assert sql(migrated(site.owner), INDEXES) == sql(fresh_template, INDEXES)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_invalid_index_is_built_again(url, is_large):
+    whole = sql(url, INDEXES)
+    if is_large:
+        sql(url, FILL)
+    sql(url, "UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'holdkeeper.charge_by_also_2'::regclass")
+    assert holdkeeper_json(url, "migrate")["changed"]
+    assert sql(url, INDEXES) == whole
+    assert not holdkeeper_json(url, "migrate")["changed"]
+
+
+def test_a_member_of_the_owner_that_does_not_inherit_its_rights_can_build(site, fresh_template):
+    administer(site.admin, "ALTER ROLE {} NOINHERIT", site.names["other"])
+    administer(site.admin, "GRANT {} TO {}", site.names["owner"], site.names["other"])
+    administer(site.admin, "GRANT USAGE ON SCHEMA holdkeeper TO {}", site.names["other"])
+    administer(site.admin, "GRANT SELECT ON holdkeeper.installation TO {}", site.names["other"])
+    assert sql(migrated(site.other), INDEXES) == sql(fresh_template, INDEXES)
+
+
+def wait_until_building(url):
+    query = "SELECT FROM pg_stat_progress_create_index WHERE datname = current_database() AND phase ^@ 'waiting'"
+    wait_until(lambda: sql(url, query), what="a build to wait for writers")
