@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import yaml
-from support import Daemon, require_program
+from support import Daemon, require_program, wait_until
 from support.commands import BIN
 from support.pages import ROOT
 
@@ -67,9 +67,9 @@ def test_promtool_parses_every_query(tmp_path):
     assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "queries.yml")
 
 
-def test_every_query_uses_the_names_that_a_running_daemon_serves(url):
-    with Daemon(url) as daemon:
-        daemon.wait_for("expiry_tick_complete")
+def test_every_query_uses_the_names_that_a_running_daemon_serves(ledger, url):
+    with Daemon(url, "--budget-metrics", "acme") as daemon:
+        wait_until(lambda: "holdkeeper_budget_held{period=month,tenant=acme}" in daemon.metrics())
         samples = daemon.metrics()
     labels = {sample.partition("{")[0]: {"job", *re.findall(r"(\w+)=", sample)} for sample in samples}
     for query in queries():

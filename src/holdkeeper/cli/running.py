@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -31,6 +32,10 @@ Policies = Annotated[
 ]
 OlderThan = Annotated[str, typer.Option(metavar="DURATION", help="Ask policies only about holds older than this.")]
 PolicyTimeout = Annotated[str, typer.Option(metavar="DURATION", help="How long a policy may take for one hold.")]
+BudgetMetrics = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PREFIX", help="Add gauges for up to 1,000 budgets whose names begin so. Repeatable."),
+]
 Roles = list[str] | None
 
 
@@ -100,6 +105,7 @@ def run(
     policies: Policies = None,
     older_than: OlderThan = "5m",
     policy_timeout: PolicyTimeout = "5s",
+    budget_metrics: BudgetMetrics = None,
     url: Url = None,
 ) -> NoReturn:
     """Run the daemon: expire lapsed holds, seal the chain, and ask policies."""
@@ -107,7 +113,8 @@ def run(
     from holdkeeper.daemon.process import Daemon
 
     chosen = _settings(tick_seconds, catch_up, policies, older_than, policy_timeout)
-    Daemon(url, chosen, sys.stdout).run(received)
+    prefixes = [to_text(prefix, "--budget-metrics") for prefix in budget_metrics or ()]
+    Daemon(url, replace(chosen, budget_prefixes=prefixes), sys.stdout).run(received)
     os._exit(0)  # a thread may still be stuck on the network
 
 
@@ -119,7 +126,7 @@ def cost_hold_expiry(
     url: Url = None,
 ) -> NoReturn:
     """Expire lapsed holds: `holdkeeper run --no-catch-up`, under the name of the gateway's own sweeper."""
-    run(tick_seconds, False, policies, older_than, policy_timeout, url)
+    run(tick_seconds, False, policies, older_than, policy_timeout, url=url)
 
 
 def tick(url: Url = None, as_json: Json = False) -> None:

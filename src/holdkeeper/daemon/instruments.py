@@ -6,7 +6,7 @@ The figures for Prometheus are kept here, not in OpenTelemetry's SDK, so no OTEL
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opentelemetry.metrics import Observation
 from opentelemetry.sdk.metrics import MeterProvider
@@ -66,6 +66,23 @@ class Instruments(Collector):
     def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._meter.create_observable_gauge(name, [lambda options: [Observation(read())]], description=description)
         self._families.append(lambda: GaugeMetricFamily(name, description, read()))
+
+    def labelled_gauge(
+        self, name: str, description: str, labels: Sequence[str], read: Callable[[], Mapping[tuple[str, ...], float]]
+    ) -> None:
+        """`read` gives a figure for each set of the labels' values."""
+
+        def observe(options: object) -> list[Observation]:
+            return [Observation(figure, dict(zip(labels, values, strict=True))) for values, figure in read().items()]
+
+        def family() -> Metric:
+            served = GaugeMetricFamily(name, description, labels=labels)
+            for values, figure in read().items():
+                served.add_metric(values, figure)
+            return served
+
+        self._meter.create_observable_gauge(name, [observe], description=description)
+        self._families.append(family)
 
     def observed_counter(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._meter.create_observable_counter(name, [lambda options: [Observation(read())]], description=description)

@@ -1,12 +1,13 @@
-"""Each of the daemon's metrics, stated once. None has a tenant label."""
+"""Each of the daemon's metrics, stated once. Only the gauges of budgets have a tenant label."""
 
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 from holdkeeper.audit.chain import Lags
 from holdkeeper.daemon.instruments import Instruments
-from holdkeeper.model import Outcome, TickReport
+from holdkeeper.model import Budget, Outcome, TickReport
 
 _TICK_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _POLICY_RESULTS = (
@@ -25,6 +26,7 @@ class Metrics:
         self.lags = Lags(0, False, 0, 0, 0, None)
         self.policy_failures: dict[str, int] = {}
         self.undelivered_seconds = 0.0
+        self.budgets: list[Budget] = []
 
         self._instruments = Instruments()
         counter, gauge = self._instruments.counter, self._instruments.gauge
@@ -84,6 +86,24 @@ class Metrics:
             "The age of the oldest event that is still to be delivered.",
             lambda: self.undelivered_seconds,
         )
+
+    def add_budget_gauges(self) -> None:
+        descriptions = {
+            "cap": "A budget's cap for the period, or its credit. An unlimited one has none.",
+            "spent": "What a budget has spent in the period.",
+            "held": "What a budget's open holds reserve.",
+        }
+        for figure, description in descriptions.items():
+            read = partial(self._of_each_cap, figure)
+            self._instruments.labelled_gauge(f"holdkeeper_budget_{figure}", description, ["tenant", "period"], read)
+
+    def _of_each_cap(self, figure: str) -> dict[tuple[str, ...], float]:
+        return {
+            (budget.tenant, period): float(amount)
+            for budget in self.budgets
+            for period, cap in budget.balance.by_period.items()
+            if (amount := getattr(cap, figure)) is not None
+        }
 
     def count_tick(self, seconds: float, report: TickReport | None) -> None:
         self._record_duration(seconds)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from holdkeeper.audit import relay
-from holdkeeper.daemon import endpoints, webhook_loop
+from holdkeeper.daemon import budget_gauges, endpoints, webhook_loop
 from holdkeeper.daemon.chores import CHORES, ChoreLoop
 from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.log_queue import LogQueue
@@ -98,7 +98,7 @@ class Daemon:
     def _start_other_loops(self) -> None:
         state = self._state
         kind = state.database.kind()
-        if self._policies:
+        if self._policies or state.settings.budget_prefixes:
             try:
                 schema.check_has_ledger(kind)
             except SchemaError as error:
@@ -119,6 +119,9 @@ class Daemon:
         if kind == "ledger":
             for chore in self._chores:
                 start_thread("chore", chore.run)
+            if state.settings.budget_prefixes:
+                state.metrics.add_budget_gauges()
+                start_thread("budget gauges", lambda: budget_gauges.keep_reading(state))
             if self._webhook_loop:
                 self._delivering = in_background("webhook", self._webhook_loop.run)
         elif self._webhook_loop:

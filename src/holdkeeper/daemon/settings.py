@@ -45,6 +45,7 @@ class Settings:
     policies: Mapping[str, str] = field(default_factory=dict)  # reconcilers by prefix
     older_than: float = 300
     policy_timeout: float = 5
+    budget_prefixes: Sequence[str] = ()  # of the budgets that have gauges
     # For these two, True is the default and False is off.
     metrics_address: tuple[str, int] | bool = field(default_factory=_metrics_address)
     relay_command: Sequence[str] | bool = field(default_factory=_relay_command)
