@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import credit, limits, scale, speed, upgrade
+from bench import credit, limits, reports, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -98,11 +98,24 @@ def report_credit(options):
         line(allowance, *(f"{each:.3f} s" for each in seconds))
 
 
+def report_reports(options):
+    for size in (options.size * 4, options.size * 40):
+        with reports.loaded(size) as url:
+            heading(f"Beside {size:,} charges", "Rows read", "ms")
+            for name, rows, seconds in reports.reads(url, options.rounds):
+                line(name, f"{rows:,}", f"{seconds * 1000:,.0f}")
+            heading("Export", "Lines", "Takes", "Memory")
+            for name, command in reports.EXPORTS.items():
+                lines, seconds, mb = reports.export(url, command)
+                line(name, f"{lines:,}", f"{seconds:.1f} s", judged(f"{mb:.0f} MB", mb < 150))
+
+
 PARTS = {
     "speed": report_speed,
     "scale": report_scale,
     "limits": report_limits,
     "credit": report_credit,
+    "reports": report_reports,
     "upgrade": report_upgrade,
 }
 

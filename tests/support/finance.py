@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from holdkeeper.testing import set_clock
 from support.books import spend, utc
+from support.databases import sql
 
 JANUARY = date(2026, 1, 1), date(2026, 1, 31)
 FEBRUARY = date(2026, 2, 1), date(2026, 2, 28)
@@ -72,3 +73,56 @@ def keep_books(ledger):
     ledger.adjust("key:la", "0.25", reference="storage", note="No hold", metadata={"model": "東京"})
     set_clock(ledger, NOW)
     return SimpleNamespace(refunded=refunded, kept=kept)
+
+
+# Each charge has its hold, and the totals follow. There are no audit records, so `check` would fail.
+_BULK = """
+    SET session_replication_role = replica;
+    CREATE TEMPORARY TABLE made AS
+    SELECT *, lpad(to_hex(row_number() OVER (ORDER BY at)), 32, '0')::uuid AS id FROM (
+        SELECT '2026-01-01Z'::timestamptz + interval '720 hours' * n / {count} AS at, 'key:' || n % {keys} AS tenant,
+               ARRAY['team:' || n % {keys} % 10, 'org'] AS also, n
+        FROM generate_series(0, {count} - 1) n
+        UNION ALL
+        SELECT '2026-01-01Z'::timestamptz + interval '2 hours' * n, 'small', '{{}}', n FROM generate_series(0, 299) n
+    ) every;
+    INSERT INTO holdkeeper.hold (id, tenant_id, also, idempotency_key, estimated_usd, first_amount, charged, state,
+                                 created_at, metadata)
+    SELECT id, tenant, also, id, 1, 1, 0.25, 'reconciled', at, jsonb_build_object('model', 'm' || n % 3) FROM made;
+    INSERT INTO holdkeeper.charge (at, day, tenant_id, also, amount, kind, hold_id, reference)
+    SELECT at, at AT TIME ZONE 'UTC', tenant, also, 0.25, 'settle', id, id FROM made;
+    INSERT INTO holdkeeper.quarter_total (tenant_id, starts_at, spent)
+    SELECT name, holdkeeper.quarter_of(at), 0.25 * count(*) FROM made, unnest(tenant || also) name GROUP BY 1, 2;
+    INSERT INTO holdkeeper.daily_total (tenant_id, period, spent_usd)
+    SELECT tenant_id, (starts_at AT TIME ZONE 'UTC')::date, sum(spent) FROM holdkeeper.quarter_total GROUP BY 1, 2;
+    INSERT INTO holdkeeper.budget (tenant_id, follows)
+    SELECT DISTINCT tenant_id, substring(tenant_id FROM '.*:') FROM holdkeeper.daily_total ON CONFLICT DO NOTHING;
+    UPDATE holdkeeper.budget SET current_until = '-infinity'"""
+
+ROWS_READ = """SELECT sum(pg_stat_get_xact_tuples_returned(oid) + pg_stat_get_xact_tuples_fetched(oid))::bigint
+               FROM pg_class WHERE relnamespace = 'holdkeeper'::regnamespace"""
+
+
+def load_charges(ledger, url, count, keys=100):
+    """Fills 1 to 30 January with charges of 0.25, by bulk SQL. The budgets `org` and `small` are prepaid.
+
+    `count` of them are of key:N, and count against team:0 to team:9 and `org`. Another 300 are of `small`.
+    """
+    set_clock(ledger, utc("2025-12-31"))
+    for name in ("org", "small"):
+        ledger.set_budget(name, prepaid=True)
+        ledger.grant(name, 1_000_000)
+    ledger.set_default("key:", cap=None)
+    ledger.set_default("team:", cap=None)
+    sql(url, _BULK.format(count=count, keys=keys))
+    set_clock(ledger, utc("2026-01-31 12:00"))
+    sql(url, "SELECT holdkeeper.bring_up_to_date(budget, holdkeeper.clock(), false) FROM holdkeeper.budget")
+
+
+def rows_read(ledger, connection, report):
+    """What `report(calls)` returns, and how many rows and index entries it read."""
+    with connection.transaction():
+        [(before,)] = connection.execute(ROWS_READ)
+        result = report(ledger.using(connection))
+        [(after,)] = connection.execute(ROWS_READ)
+    return result, after - before

@@ -1,5 +1,6 @@
 """`spend`, `statement` and `credits`. These check arguments and read rows; the queries are in sql/reports."""
 
+import pickle
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from reprlib import repr as brief
+from tempfile import SpooledTemporaryFile
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from psycopg.rows import dict_row
@@ -26,6 +28,7 @@ STATEMENT_COLUMNS = tuple(name for name in Entry.__dataclass_fields__ if name !=
 _LARGEST_PAGE = 10_000
 _EXPORT_PAGE = 1000  # an entry can have 16 KiB each of note and metadata
 _STREAM_SECONDS = 3600
+_SPOOL_BYTES = 8 << 20  # kept in memory
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _CURSOR = re.compile(r"([0-9]{1,17})_([0-9]{1,18})_(-?[0-9]{1,40}(?:\.[0-9]{1,12})?)?")
@@ -41,9 +44,11 @@ class Report(Generic[Row]):
 
     @property
     def sql(self) -> str:
-        # The outer join leaves a row for the refusal when the report has none.
+        # The outer join leaves a row for the refusal when the report has none. Reading `installation` makes a report
+        # wait for a migration before it locks any table that the migration needs.
         return f"""SELECT * FROM holdkeeper.report_refusal(%(tenant)s::text) refusal
-                   LEFT JOIN holdkeeper.{self.function} WITH ORDINALITY ON true ORDER BY ordinality"""
+                   LEFT JOIN holdkeeper.{self.function} WITH ORDINALITY ON true
+                   WHERE EXISTS (SELECT FROM holdkeeper.installation) ORDER BY ordinality"""
 
     def read(self, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
         for row in rows:
@@ -56,9 +61,16 @@ class Report(Generic[Row]):
         return list(self.read(database.rows(self.sql, self.params, needs="ledger")))
 
     def stream(self, database: Database) -> Iterator[Row]:
-        """For a report that may be slow or large. It makes one attempt, since it cannot take rows back."""
-        with database.connection(_STREAM_SECONDS, "ledger") as connection:
-            yield from self.read(connection.cursor(row_factory=dict_row, binary=True).stream(self.sql, self.params))
+        """For a report that may be slow or large. Its rows wait in a file, so a slow reader keeps no snapshot open."""
+        with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+            # One attempt: `rows` would wait out an outage for as long as the query may take.
+            with database.connection(_STREAM_SECONDS, "ledger") as connection:
+                cursor, count = connection.cursor(row_factory=dict_row, binary=True), 0
+                for row in cursor.stream(self.sql, self.params):
+                    pickle.dump(row, spool)
+                    count += 1
+            spool.seek(0)
+            yield from self.read(pickle.load(spool) for _ in range(count))
 
 
 def spend(

@@ -55,14 +55,6 @@ FROM (SELECT seq AS place, ts_ns, extra FROM holdkeeper.audit
       SELECT (SELECT seq FROM holdkeeper.chain_head) + id, ts_ns, extra FROM holdkeeper.unsealed) every
 WHERE extra ? 'tenant_id' AND extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed');
 
-CREATE OR REPLACE VIEW holdkeeper.charges AS
-SELECT at, tenant_id, also, amount, kind, hold_id, reference,
-       CASE WHEN hold_id IS NOT NULL THEN (SELECT metadata FROM holdkeeper.hold WHERE id = hold_id)
-            ELSE (SELECT metadata FROM holdkeeper.receipt
-                  WHERE (receipt.reference, receipt.tenant_id, op)
-                      = (charge.reference COLLATE "C", charge.tenant_id COLLATE "C", 'adjust')) END AS metadata
-FROM holdkeeper.charge;
-
 -- These two stand among the host's own tables, where an ORM may drop them. So nothing of holdkeeper's uses them.
 CREATE SCHEMA IF NOT EXISTS @host@;
 CREATE OR REPLACE VIEW @host@.cost_ledger_hold AS SELECT * FROM holdkeeper.hold;

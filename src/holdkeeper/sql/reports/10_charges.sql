@@ -1,4 +1,4 @@
--- Charges as reports read them. Each has one date, its `day`: when it was recorded, in the zone that its tenant had then.
+-- Charges as reports read them. Each has one date: the day of its recording, in the zone that its tenant had then.
 
 -- `stored_at` orders the charges of one instant as they were written.
 CREATE OR REPLACE VIEW holdkeeper.detailed_charge AS
@@ -10,6 +10,10 @@ SELECT at, day, tenant_id COLLATE "C" AS tenant_id, also, amount, kind, hold_id,
            SELECT note FROM holdkeeper.receipt
            WHERE (reference, tenant_id, op) = (charge.reference, charge.tenant_id, charge.kind)) END AS note
 FROM holdkeeper.charge;
+
+CREATE OR REPLACE VIEW holdkeeper.charges AS
+SELECT at, tenant_id COLLATE "default" AS tenant_id, also, amount, kind, hold_id, reference, metadata, day
+FROM holdkeeper.detailed_charge;
 
 -- Each charge once for each of its budgets, of which it has at most 8. Each branch has an index by day, budget and
 -- time, so a query must name its days one by one.

@@ -147,7 +147,8 @@ SET jit = off AS $$
 DECLARE
     now CONSTANT timestamptz := holdkeeper.clock();
     stored CONSTANT holdkeeper.budget := holdkeeper.stored_budget(name);
-    budget CONSTANT holdkeeper.budget := holdkeeper.as_of(stored, now, false);
+    budget CONSTANT holdkeeper.budget := CASE  -- with its settings, but not its totals, which few pages need
+        WHEN holdkeeper.needs_resolving(stored, false) THEN holdkeeper.resolved(stored) ELSE stored END;
     due CONSTANT holdkeeper.credit_move[] := ARRAY(SELECT made FROM holdkeeper.due_moves(stored, now) made);
     since timestamptz;
     until timestamptz;
@@ -164,7 +165,7 @@ BEGIN
     ELSIF budget.prepaid AND known_at IS NULL THEN
         known_at := CASE WHEN newest_first THEN until + interval '1 us' ELSE since END;
         known := CASE WHEN NOT newest_first AND NOT isfinite(first_day) THEN 0
-                      ELSE holdkeeper.balance_before(budget, due, known_at) END;
+                      ELSE holdkeeper.balance_before(holdkeeper.in_period(budget, now), due, known_at) END;
     END IF;
     days := holdkeeper.charge_days(holdkeeper.utc_day(since) - 1, holdkeeper.utc_day(until) + 1);
 
