@@ -6,11 +6,12 @@ from decimal import Decimal
 from itertools import product
 
 import pytest
-from support import sql
+from support import migrated, sql
 from support.books import problems, spend, utc
 from support.finance import BUDGETS, FEBRUARY, JANUARY, MARCH, QUARTER, keep_books
+from support.releases import frozen_site
 
-from holdkeeper import InvalidInput, UnknownTenant
+from holdkeeper import InvalidInput, Ledger, UnknownTenant
 from holdkeeper.testing import set_clock
 
 RANGES = (JANUARY, FEBRUARY, MARCH, (None, None), (FEBRUARY[0], None), (None, JANUARY[1]))
@@ -30,6 +31,13 @@ def paged(ledger, tenant, *days, **options):
         entries += page
         after = page[-1].cursor
     return entries
+
+
+def assert_each_day_is_a_part_of(whole, ledger, tenant):
+    for day in {entry.day for entry in whole}:
+        wanted = [entry for entry in whole if entry.day == day]
+        assert paged(ledger, tenant, day, day, limit=2) == wanted
+        assert paged(ledger, tenant, day, day, limit=3, newest_first=True) == wanted[::-1]
 
 
 def test_spend_by_tenant_dates_a_charge_in_its_tenants_zone_and_a_refund_when_it_is_made(books):
@@ -224,10 +232,18 @@ def test_the_zones_that_are_furthest_apart_lose_no_charge(ledger):
         ledger.adjust("west", 1)
     whole = ledger.statement("org")
     assert [entry.balance for entry in whole] == list(range(-1, -41, -1))
-    for day in sorted({entry.day for entry in whole}):
-        wanted = [entry for entry in whole if entry.day == day]
-        assert paged(ledger, "org", day, day, limit=2) == wanted
-        assert paged(ledger, "org", day, day, limit=3, newest_first=True) == wanted[::-1]
+    assert_each_day_is_a_part_of(whole, ledger, "org")
+
+
+def test_the_books_of_0_1_have_statements_that_lead_to_their_balances(postgres):
+    with frozen_site(postgres, "0.1") as site, Ledger(migrated(site.owner), timeout=60) as ledger:
+        set_clock(ledger, site.before.now)
+        prepaid = [budget for budget in ledger.budgets() if budget.prepaid]
+        assert prepaid
+        for budget in prepaid:
+            whole = ledger.statement(budget.tenant)
+            assert whole[-1].balance == budget.balance.cap - budget.balance.spent
+            assert_each_day_is_a_part_of(whole, ledger, budget.tenant)
 
 
 def test_a_misspelt_budget_is_an_error_and_not_an_empty_report(books):

@@ -1,15 +1,17 @@
 """What a report reads does not grow with other charges. Work is counted in rows, never in time."""
 
-from datetime import date
+from datetime import date, timedelta
 
 import psycopg
 import pytest
 from support import sql
+from support.credit import START
 from support.finance import JANUARY, load_charges, rows_read
 
 from holdkeeper import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.reports.finance import whole_statement
+from holdkeeper.testing import set_clock
 
 SIZES = (3000, 30_000)
 MIDDLE = date(2026, 1, 15)
@@ -65,3 +67,15 @@ def test_a_whole_statement_carries_its_balance_over_its_pages(urls, newest_first
     with Database(urls[0], timeout=60) as database:
         balances = [entry.balance for entry in whole_statement(database, "org", newest_first=newest_first)]
     assert balances == sorted((1_000_000 - number / 4 for number in range(SIZES[0] + 1)), reverse=not newest_first)
+
+
+def test_a_page_reads_as_much_after_ten_times_the_grants(ledger, url):
+    set_clock(ledger, START)
+    ledger.set_budget("acct", prepaid=True)
+    ledger.set_allowance("acct", 5, every="day")
+    read = []
+    for days in (100, 1000):
+        set_clock(ledger, START + timedelta(days=days))
+        ledger.adjust("acct", 1)
+        read += counts([url], lambda calls: [calls.statement("acct", limit=PAGE, newest_first=way) for way in (0, 1)])
+    assert read[1] < 1.3 * read[0]

@@ -92,6 +92,23 @@ BEGIN
     INTO times USING budget, days, since, until, wanted;
 END $$;
 
+-- The same for the instants of its grants and expiries.
+CREATE OR REPLACE FUNCTION holdkeeper.nearest_credit_times(
+    budget holdkeeper.budget, due holdkeeper.credit_move[], first_day date, last_day date, since timestamptz,
+    until timestamptz, wanted integer, newest_first boolean, OUT times timestamptz[]
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    EXECUTE format($query$SELECT ARRAY(
+        SELECT DISTINCT at FROM (
+            SELECT tenant_id, at, day, kind FROM holdkeeper.credit_move
+            UNION ALL SELECT tenant_id, at, day, kind FROM unnest($2)
+            UNION ALL SELECT tenant_id, at, holdkeeper.local_day($1, at), 'granted' FROM holdkeeper.granted) every
+        WHERE tenant_id = ($1).tenant_id AND day BETWEEN $3 AND $4 AND at BETWEEN $5 AND $6
+          AND kind IN ('granted', 'renewed', 'debited', 'expired')
+        ORDER BY at %s LIMIT $7)$query$, CASE WHEN newest_first THEN 'DESC' END)
+    INTO times USING budget, due, first_day, last_day, since, until, wanted;
+END $$;
+
 -- A prepaid budget's credit less spend just before `since`, worked back from what it is now.
 CREATE OR REPLACE FUNCTION holdkeeper.balance_before(
     budget holdkeeper.budget, due holdkeeper.credit_move[], since timestamptz
@@ -126,12 +143,10 @@ BEGIN
         since := CASE WHEN newest_first THEN times[wanted] ELSE since END;
         until := CASE WHEN newest_first THEN until ELSE times[wanted] END;
     END IF;
-    SELECT least(min(at), passed), greatest(max(at), passed) INTO since, until FROM (
-        SELECT at FROM (
-            SELECT unnest(times) AS at
-            UNION ALL
-            SELECT at FROM holdkeeper.credit_entries(budget, due, since, until) WHERE day BETWEEN first_day AND last_day
-        ) every ORDER BY CASE WHEN newest_first THEN at END DESC, at LIMIT wanted) page;
+    times := times || holdkeeper.nearest_credit_times(
+        budget, due, first_day, last_day, since, until, wanted, newest_first);
+    SELECT least(min(at), passed), greatest(max(at), passed) INTO since, until
+    FROM (SELECT at FROM unnest(times) at ORDER BY CASE WHEN newest_first THEN at END DESC, at LIMIT wanted) page;
 END $$;
 
 -- A NULL day leaves that end open. `place` and `opening` make a cursor, with `at`.
