@@ -24,7 +24,7 @@ def test_it_answers_only_on_loopback_and_only_with_the_token_which_it_never_repe
     assert listening == [("127.0.0.1", ui.port)]
     assert len(ui.token) >= 32
 
-    for path in ("", "budget?tenant=acme", "style.css", "nowhere"):
+    for path in ("", "budget?tenant=acme", "statement.csv?tenant=acme", "style.css", "nowhere"):
         allowed = ui.client.get(path)
         assert allowed.status_code == (404 if path == "nowhere" else 200)
         assert ui.token not in allowed.text and "set-cookie" not in allowed.headers
@@ -90,13 +90,25 @@ def test_bad_addresses_get_a_page_that_names_the_cause(ui, ledger):
         ("budget", 400, "needs a value for tenant"),
         ("budget?tenant=%00", 400, "NUL"),
         (f"budget?tenant={'x' * 256}", 400, "255"),
-        ("budget?tenant=acme&days=367", 400, "days must be a whole number from 1 to 366"),
-        *((f"?page={bad}", 400, "page must be a whole number") for bad in ("0", "-1", "x", "²", "9" * 5000, "")),
-        ("?name=%00", 400, "NUL"),
-        ("?page=9", 200, "The list ends before this page."),
+        *((f"?budgets={bad}", 400, "must be a whole number") for bad in ("0", "-1", "x", "²", "9" * 5000, "")),
+        ("?budgets=9", 200, "The list ends before this page."),
+        *(
+            (f"{path}?tenant={query}", code, cause)
+            for path in ("spend", "statement", "statement.csv")
+            for query, code, cause in [
+                ("acme&from=May", 400, "must be a day"),
+                ("acme&from=2026-05-02&to=2026-05-01", 400, "after the last"),
+                ("acme&to=0001-01-01", 200, ""),
+                ("acme&from=9999-12-31", 200, ""),
+                ("nobody", 404, "no budget"),
+            ]
+        ),
+        ("spend?tenant=acme&by=colour", 400, "metadata."),
+        ("spend?tenant=acme&key=%00", 400, "NUL"),
+        ("statement?tenant=acme&after=x", 400, "after"),
         ("hold?id=7", 400, "must be a UUID"),
         (f"hold?id={NO_SUCH_ID}", 404, "No hold has the id"),
-        ("search?q=nothing", 404, "No hold has the id or reference"),
+        ("search?q=nothing", 404, "Nothing was found"),
         ("search?q=%00", 400, "NUL"),
         ("a/b/c", 404, 'href="../../style.css"'),
     ]:
@@ -136,6 +148,8 @@ def late_settle(url):
     """A hold with a sealed expiry, and then a settle that is not sealed."""
     with Ledger(url) as ledger:
         ledger.set_budget("acme", cap=10)
+        ledger.set_budget("account", prepaid=True)
+        ledger.set_allowance("account", 2, every="day")
         hold = ledger.reserve("acme", 3, ttl=60, reference="job-1")
         lapse(ledger, hold.id)
         ledger.run_tick()
@@ -144,6 +158,8 @@ def late_settle(url):
 
 def assert_shows_all_and_seals_nothing(ui, url):
     assert "8.75" in ui.get() and "8.75" in ui.get("budget?tenant=acme")
+    assert all("1.25" in ui.get(f"{path}?tenant=acme") for path in ("spend", "statement", "statement.csv"))
+    assert "2.00 a day" in ui.get("search?q=acc")
     timeline = ui.get("search?q=job-1")
     assert "held -3.00" in timeline and "cost +1.25" in timeline and timeline.count("not sealed yet") == 1
     assert sql(url, "SELECT kind FROM holdkeeper.audit_pending") == [("hold_settled",)]
@@ -158,4 +174,6 @@ def test_an_applications_role_is_enough(serve, postgres):
 def test_a_standby_is_enough(serve, own_postgres):
     late_settle(migrated(own_postgres.url))
     with Standby(own_postgres) as standby:
-        assert_shows_all_and_seals_nothing(serve(standby.url), standby.url)
+        ui = serve(standby.url)
+        assert_shows_all_and_seals_nothing(ui, standby.url)
+        assert "Read from a standby" in ui.get()

@@ -1,9 +1,10 @@
 """Budgets, their spend and their refusals."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import date
 from typing import Any, TypeAlias
+from unicodedata import normalize
 
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import BUDGET_COLUMNS, accepted, budget_from_view
@@ -38,10 +39,6 @@ _REFUSALS = """
     ORDER BY tenant, day
 """
 
-# Without a cap there is no fullness. A cap of 0 or less leaves nothing to divide by.
-_FULLNESS = """CASE WHEN cap > 0 THEN (cap - available) / cap
-                    WHEN available < 0 THEN 'Infinity' WHEN available = 0 THEN 1 WHEN available > 0 THEN 0 END"""
-
 
 def budget_pages(
     database: Database, *, prefix: str = "", containing: str = "", mode: str | None = None, is_summary: bool = False
@@ -49,33 +46,41 @@ def budget_pages(
     """By name, in pages that are never empty. `containing` is part of the name or the label, in any case."""
     select = _SUMMARIES if is_summary else _BUDGETS
     query = f"{select} WHERE tenant = ANY (%s) AND coalesce(mode = %s::text, true) ORDER BY tenant"
-    params = {"prefix": to_text(prefix, "a prefix"), "after": "", "limit": _PAGE_ROWS}
-    wanted = containing.casefold()
     # Names are cheap to read, and figures are not. So each query is short, however few budgets match.
-    while names := database.rows(_NAMES, params, needs="ledger"):
-        params["after"] = names[-1]["tenant"]
-        matches = [row["tenant"] for row in names if any(wanted in text.casefold() for text in row.values())]
-        if matches and (rows := database.rows(query, [matches, mode])):
+    for names in matching_names(database, containing, prefix):
+        if rows := database.rows(query, [names, mode]):
             yield rows if is_summary else [_report(row) for row in rows]
 
 
-def fullest_budgets(database: Database, *, containing: str = "", limit: int, offset: int = 0) -> list[BudgetReport]:
-    """By the share of the cap that is spent or held, and unlimited ones last. `containing` is as above."""
-    rows = database.rows(
-        f"""{_BUDGETS} WHERE strpos(lower(tenant COLLATE "default"), lower(%(text)s::text)) > 0
-                          OR strpos(lower(label), lower(%(text)s::text)) > 0
-            ORDER BY {_FULLNESS} DESC NULLS LAST, tenant LIMIT %(limit)s OFFSET %(offset)s""",
-        {"text": to_text(containing, "a name"), "limit": limit, "offset": offset},
-        needs="ledger",
-    )
-    return [_report(row) for row in rows]
+def matching_names(database: Database, containing: str, prefix: str = "") -> Iterator[list[str]]:
+    """The names of budgets, deleted ones too, that have this in their name or label. In pages that are never empty."""
+    params = {"prefix": to_text(prefix, "a prefix"), "after": "", "limit": _PAGE_ROWS}
+    wanted = _folded(containing)
+    # Matched here, since a database in the C locale knows the case of ASCII letters only.
+    while rows := database.rows(_NAMES, params, needs="ledger"):
+        params["after"] = rows[-1]["tenant"]
+        if names := [
+            row["tenant"] for row in rows if wanted in _folded(row["tenant"]) or wanted in _folded(row["label"])
+        ]:
+            yield names
+
+
+def _folded(text: str) -> str:
+    """The same for texts that differ in case, in the kind of space, or in how an accent is encoded."""
+    return normalize("NFKC", text).casefold()
+
+
+def read_budgets(database: Database, names: Collection[str]) -> dict[str, BudgetReport]:
+    """Those of these names that have a budget."""
+    rows = database.rows(f"{_BUDGETS} WHERE tenant = ANY (%s)", [list(names)], needs="ledger")
+    return {row["tenant"]: _report(row) | {"exists": True} for row in rows}
 
 
 def read_budget(database: Database, tenant: str) -> BudgetReport:
     """An unused name under a default is shown as its first use would make it, and `exists` is false."""
     params = [to_text(tenant, "tenant")]
-    for row in database.rows(f"{_BUDGETS} WHERE tenant = %s", params, needs="ledger"):
-        return _report(row) | {"exists": True}
+    if found := read_budgets(database, params):
+        return found[tenant]
     # A follower keeps the fields that were set on it while no default matches it.
     [row] = database.rows(
         """SELECT holdkeeper.balance_of(name) AS answer,
@@ -92,19 +97,31 @@ def read_budget(database: Database, tenant: str) -> BudgetReport:
 
 
 def find_budget(database: Database, tenant: str) -> BudgetReport:
-    """The budget, with all that it `counts_against`.
+    return with_links(database, [read_budget(database, tenant)])[0]
+
+
+def with_links(database: Database, budgets: list[BudgetReport]) -> list[BudgetReport]:
+    """Each budget, with all that it `counts_against`.
 
     Of them all, `binds` is a blocked one, or else the enforcing one with least available.
     If no reserve fits, `refused_by` names the budget in the way, and `refused_because` says why.
     """
-    own = read_budget(database, tenant)
-    found = {tenant: own}
+    found = {budget["tenant"]: budget for budget in budgets}
+    asked = set(found)
+    while wanted := {name for budget in found.values() for name in budget["also"]} - asked:
+        asked |= wanted
+        found |= read_budgets(database, wanted)
+        for unused in wanted - found.keys():
+            with suppress(UnknownTenant):
+                found[unused] = read_budget(database, unused)
+    return [_judged(budget, found) for budget in budgets]
+
+
+def _judged(own: BudgetReport, found: dict[str, BudgetReport]) -> BudgetReport:
     names = list(own["also"])
     for name in names:  # it grows as links are followed
-        with suppress(UnknownTenant):
-            found[name] = read_budget(database, name)
-            names += [linked for linked in found[name]["also"] if linked not in names]
-    others = [found[name] for name in sorted(found) if name != tenant]
+        names += [linked for linked in found.get(name, {}).get("also", ()) if linked not in names]
+    others = [found[name] for name in sorted(names) if name in found]
     missing = sorted(set(names) - found.keys())  # deleted while the follower that links to it had no default
 
     limiting = [budget for budget in (own, *others) if budget["available"] is not None and budget["mode"] != "observe"]
@@ -138,27 +155,6 @@ def _report(row: dict[str, Any]) -> BudgetReport:
     names = ("timezone", "prepaid", "also", "label", "warn_at", "warn_below", "default")
     settings = {name: getattr(budget, name) for name in names}
     return {"tenant": budget.tenant} | figures(budget.balance) | settings | {"own": sorted(row["own"])}
-
-
-def last_timezone(database: Database, tenant: str) -> str | None:
-    """The zone of a budget, even a deleted one. None for a name that the ledger has never seen."""
-    rows = database.rows("SELECT timezone FROM holdkeeper.budget WHERE tenant_id = %s", [to_text(tenant, "tenant")])
-    return rows[0]["timezone"] if rows else None
-
-
-def spend_by_day(database: Database, tenant: str, timezone: str, days: int) -> list[dict[str, Any]]:
-    """The `day` and `spent` of each of a budget's latest days by its own calendar, oldest first."""
-    # After a change of time zone, the last day with spend may lie ahead.
-    return database.rows(
-        """SELECT last_day - back AS day, coalesce(daily.spent, 0) AS spent
-           FROM (SELECT greatest((holdkeeper.clock() AT TIME ZONE %(timezone)s)::date, max(day)) AS last_day
-                 FROM holdkeeper.daily_spend WHERE tenant = %(tenant)s) latest
-           CROSS JOIN generate_series(0, %(days)s::integer - 1) back
-           LEFT JOIN holdkeeper.daily_spend daily ON tenant = %(tenant)s AND day = last_day - back
-           ORDER BY 1""",
-        {"tenant": to_text(tenant, "tenant"), "timezone": timezone, "days": days},
-        needs="ledger",
-    )
 
 
 def refusal_pages(database: Database, first_day: date, last_day: date, prefix: str) -> Iterator[list[dict[str, Any]]]:

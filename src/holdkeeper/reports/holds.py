@@ -17,7 +17,7 @@ HoldReport: TypeAlias = dict[str, Any]
 _COLUMNS = f"{HOLD_COLUMNS}, trim_scale(reserved) AS reserved, trim_scale(net_cost) AS net_cost, covered_by"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
-# One statement, or a change that is sealed between two would be missed.
+# One statement reads both tables. With two, a change that was sealed in between would be missed.
 _HISTORY = """
     SELECT seq, NULL::bigint AS id, ts_ns, extra FROM holdkeeper.audit
     WHERE (extra ->> 'hold_id') COLLATE "C" = %(hold_id)s::text
@@ -105,7 +105,7 @@ def _what_will_close(row: dict[str, Any]) -> str | None:
     if row["state"] != "held":
         return None
     if row["covered_by"] is not None:
-        return f"the policy for {row['covered_by']!r}"
+        return f"the policy for '{row['covered_by']}'"
     if row["expires_at"] is None:
         return "nothing but its worker or an operator"
     seconds_left = (row["expires_at"] - row["at"]).total_seconds()

@@ -13,7 +13,7 @@ from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from holdkeeper.errors import HoldkeeperError
-from holdkeeper.web.pages import ROUTES, error_page
+from holdkeeper.web.routes import ROUTES, error_page
 
 _HEADERS = {
     "Content-Security-Policy": (

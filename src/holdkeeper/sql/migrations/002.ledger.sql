@@ -303,6 +303,7 @@ CREATE TABLE holdkeeper.refusal_count (
     observed  bigint NOT NULL,  -- admitted, since the budget was only observing
     PRIMARY KEY (tenant_id, day)
 ) WITH (fillfactor = 70);
+CREATE INDEX refusal_count_by_day ON holdkeeper.refusal_count (day);
 
 -- What a budget's events remember, so that each is made once.
 CREATE TABLE holdkeeper.event_mark (

@@ -1,0 +1,40 @@
+"""The support page's one search: what does this pasted text name?"""
+
+from typing import Any
+from unicodedata import category
+
+from holdkeeper.db.connection import Database
+from holdkeeper.values import to_text
+
+# The receipt of a refund of everything has no amount.
+_RECEIPTS = """
+    SELECT op AS kind, tenant_id AS tenant, reference, hold_id, note, at, holdkeeper.local_day(budget, at) AS day,
+           coalesce(amount, (SELECT -sum(amount) FROM holdkeeper.charge
+                             WHERE (hold_id, kind) = (receipt.hold_id, 'refund')
+                               AND reference = receipt.reference COLLATE "default"), 0) AS amount
+    FROM holdkeeper.receipt JOIN holdkeeper.budget USING (tenant_id)
+    WHERE reference = %s AND op IN ('grant', 'refund', 'adjust')
+    ORDER BY at DESC, tenant_id, op LIMIT %s OFFSET %s
+"""
+
+_IS_EXACT = """
+    SELECT EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = %(text)s)
+        OR EXISTS (SELECT FROM holdkeeper.holds WHERE reference = %(text)s)
+        OR EXISTS (SELECT FROM holdkeeper.receipt WHERE reference = %(text)s) AS is_exact
+"""
+
+
+def trimmed(text: str) -> str:
+    """Without spaces and invisible marks at its ends."""
+    return text.strip("".join(char for char in text if char.isspace() or category(char) == "Cf"))
+
+
+def as_meant(database: Database, text: str) -> str:
+    """Pasted text often has a space at an end. A name or a reference may too, so one that exists as given is kept."""
+    [row] = database.rows(_IS_EXACT, {"text": to_text(text, "the search")}, needs="ledger")
+    return text if row["is_exact"] else trimmed(text)
+
+
+def receipts(database: Database, reference: str, *, limit: int, offset: int) -> list[dict[str, Any]]:
+    """The grants, refunds and adjustments with this reference, newest first."""
+    return database.rows(_RECEIPTS, [reference, limit, offset], needs="ledger")

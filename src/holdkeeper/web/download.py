@@ -1,0 +1,35 @@
+"""A statement as a CSV file, sent as it is read."""
+
+from collections.abc import Iterator
+from datetime import date
+from itertools import chain, islice
+from urllib.parse import quote
+
+from starlette.requests import Request
+from starlette.responses import StreamingResponse
+
+from holdkeeper.db.connection import Database
+from holdkeeper.reports import finance
+from holdkeeper.reports.spreadsheet import BYTE_ORDER_MARK, csv_lines
+from holdkeeper.web import address
+
+_QUERY_SECONDS = 30
+_LINES_IN_CHUNK = 1000  # each chunk costs a switch of threads
+
+
+def download_statement(request: Request) -> StreamingResponse:
+    tenant = address.required(request, "tenant")
+    first, last = address.days(request)
+    chunks = _chunks(request.app.state.database_url, tenant, first, last)
+    # An error in the first chunk still gets its page. A later one cuts the connection, so the download shows as failed.
+    start = BYTE_ORDER_MARK + next(chunks)
+    name = " ".join(str(part) for part in ("statement", tenant[:50], first, last) if part)
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
+    return StreamingResponse(chain([start], chunks), headers=headers, media_type="text/csv")
+
+
+def _chunks(url: str | None, tenant: str, first: date | None, last: date | None) -> Iterator[str]:
+    with Database(url, timeout=_QUERY_SECONDS, retry=False) as database:
+        lines = csv_lines(finance.whole_statement(database, tenant, first, last), finance.STATEMENT_COLUMNS)
+        while chunk := "".join(islice(lines, _LINES_IN_CHUNK)):
+            yield chunk
