@@ -8,7 +8,7 @@ from support.books import expire, problems, spend, wait_for_lock_waiters
 
 from holdkeeper import Unavailable
 from holdkeeper.db.connection import Database
-from holdkeeper.reports import budgets
+from holdkeeper.reports import finance
 
 UNGUARDED = "ALTER TABLE holdkeeper.audit DISABLE TRIGGER USER;"
 
@@ -104,7 +104,8 @@ def test_on_a_gateways_database_only_the_chain_is_checked(gateway_url):
 def test_a_long_report_that_loses_its_connection_says_so_at_once(ledger, url, connect, background, report):
     connect().execute("LOCK holdkeeper.charge")
     with Database(url) as database:
-        reports = {"check": lambda: problems(url), "spend": lambda: budgets.spend(database, date.min, date.max)}
+        rows = finance.spend(date.min, date.max).stream(database)
+        reports = {"check": lambda: problems(url), "spend": lambda: list(rows)}
         running = background.submit(reports[report])
         wait_for_lock_waiters(url)
         sql(url, "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event_type = 'Lock'")
