@@ -18,7 +18,7 @@ _MOST_RENEWALS_IN_BATCH = 2048  # so that thousands of short leases are kept ali
 class Batcher:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._open = OpenTickets()
+        self._open = OpenTickets(database.timeout)
         self._locked = LockedBudgets(self._new_sender, self._queue, self._admit)
         self._callers_own = self._new_sender(database.timeout)
         self._calls = Lane(self._new_sender().send)

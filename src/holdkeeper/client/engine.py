@@ -14,7 +14,7 @@ from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outbox import COSTS, Outbox
 from holdkeeper.client.steps import Change, Query, Request, Task
-from holdkeeper.client.tickets import Ticket
+from holdkeeper.client.tickets import Call, Ticket
 from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import Result
@@ -89,7 +89,7 @@ class Engine:
 
     def answer_async(self, request: Request) -> Awaitable[Any]:
         if isinstance(request, Change):
-            return self._reserve_async(request) if request.call["op"] == "reserve" else self._change_async(request)
+            return self._reserve_async(request) if _can_be_repeated(request.call) else self._change_async(request)
         return self._query_async(request) if isinstance(request, Query) else _work_async(request)
 
     def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
@@ -101,7 +101,7 @@ class Engine:
         return ticket
 
     def _change(self, change: Change) -> Result:
-        earlier = change.call["op"] == "reserve" and self._withdrawals.in_the_way_of(change.call)
+        earlier = _can_be_repeated(change.call) and self._withdrawals.in_the_way_of(change.call)
         if earlier and wait(earlier, self.database.timeout).not_done:
             raise _still_withdrawing()
         ticket = self._ticket(change)
@@ -156,6 +156,11 @@ class Engine:
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
         ticket.abandon()
         return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
+
+
+def _can_be_repeated(call: Call) -> bool:
+    """Whether it is a reserve with its caller's own reference, which an earlier one may have had too."""
+    return call["op"] == "reserve" and call["reference"] is not call["hold_id"]
 
 
 async def _work_async(task: Task) -> Any:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from holdkeeper.db.results import Result
@@ -26,24 +27,18 @@ ESTIMATES = frozenset({"reserve", "resize"})
 class Ticket:
     """One call, from being queued until it has a result or an error."""
 
-    __slots__ = (
-        "_latch",
-        "busy_at",
-        "call",
-        "deadline",
-        "error",
-        "future",
-        "is_abandoned",
-        "is_done",
-        "is_renewal",
-        "is_unwanted",
-        "may_apply_until",
-        "on_done",
-        "result",
-        "trouble",
-        "unconfirmed",
-        "waited_for",
-    )
+    deadline = 0.0
+    is_done = False
+    is_renewal = False
+    busy_at = -math.inf  # when it was last told just to try again
+    waited_for: str | None = None  # the budget that it last found locked
+    is_abandoned = False  # its caller has gone
+    is_unwanted = False  # send it no more
+    trouble: str | None = None  # why an attempt's outcome is unknown
+    unconfirmed = 0  # attempts that were sent, and not answered in time
+    may_apply_until = 0.0  # until then one of those can still be applied, so a refusal is not final
+    result: Result = MappingProxyType({})
+    error: Exception | None = None
 
     def __init__(
         self,
@@ -54,18 +49,6 @@ class Ticket:
         self.call = call
         self.future = future
         self.on_done = on_done
-        self.deadline = 0.0
-        self.is_done = False
-        self.is_renewal = False
-        self.busy_at = -math.inf  # when it was last told just to try again
-        self.waited_for: str | None = None  # the budget that it last found locked
-        self.is_abandoned = False  # its caller has gone
-        self.is_unwanted = False  # send it no more
-        self.trouble: str | None = None  # why an attempt's outcome is unknown
-        self.unconfirmed = 0  # attempts that were sent, and not answered in time
-        self.may_apply_until = 0.0  # until then one of those can still be applied, so a refusal is not final
-        self.result: Result = {}
-        self.error: Exception | None = None
         self._latch = threading.Lock()
         self._latch.acquire()
 
@@ -90,8 +73,9 @@ class Ticket:
 class OpenTickets:
     """Those that have no result yet. Each gets just one, or an error by its deadline."""
 
-    def __init__(self) -> None:
-        self._tickets = PolledSet("deadlines", 0.05, self._fail_if_late)
+    def __init__(self, timeout: float) -> None:
+        # Each look wakes a thread, which adds up over many processes.
+        self._tickets = PolledSet("deadlines", min(max(timeout / 50, 0.05), 0.2), self._fail_if_late)
 
     def __bool__(self) -> bool:
         return bool(self._tickets.members)

@@ -79,7 +79,7 @@ BEGIN
 
         FOREACH hold_id IN ARRAY chosen LOOP
             COMMIT AND CHAIN;
-            SET LOCAL search_path = pg_catalog, pg_temp;
+            ignored := pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);  -- quicker than SET
             ignored := set_config('synchronous_commit', 'off', true);
             IF clock_timestamp() > stop_at THEN
                 left_some := true;

@@ -75,7 +75,7 @@ DECLARE
 BEGIN
     INSERT INTO holdkeeper.audit_pending (
         at, kind, actor, role, policy, tenant_id, also, hold_id, state, expires_at, amount, held_change, charge)
-    SELECT at, kind, actor, session_user, policy, each.budgets[1], each.budgets[2:], hold_id, state, expires_at,
+    SELECT at, kind, actor, (SELECT session_user::text), policy, each.budgets[1], each.budgets[2:], hold_id, state, expires_at,
            amount, held_change, charge
     FROM unnest(changes) each WHERE kind IS NOT NULL;
 

@@ -77,7 +77,9 @@ BEGIN
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);
-            budget := budgets[slot];
+            IF name IS DISTINCT FROM budget.tenant_id THEN
+                budget := budgets[slot];
+            END IF;
             IF holdkeeper.moves_credit(budget, change) THEN
                 changes := holdkeeper.recorded(changes, at);
                 budgets[slot] := holdkeeper.posted_to_credit(budget, change, call, hold, at);
