@@ -12,6 +12,7 @@ TABLES = [
     "cost_ledger_hold",
     "(SELECT * FROM cost_ledger WHERE spent_usd <> 0)",  # charges that cancel out in one batch make no row
     "(SELECT * FROM holdkeeper.quarter_total WHERE spent <> 0)",
+    "(SELECT tenant_id, quarter, quarter_spent FROM holdkeeper.budget WHERE quarter_spent <> 0)",
     "holdkeeper.budgets",
     "holdkeeper.charge",
     "holdkeeper.receipt",

@@ -1,7 +1,7 @@
 """One connection, and how a call on it is aborted at its deadline.
 
 Neither `statement_timeout` nor a cancel helps against a frozen server or a silent network, so the socket is shut.
-The outcome of a write is then unknown. A connection keeps no session state, which suits PgBouncer.
+The outcome of a write is then unknown. Through a pooler such as PgBouncer, a connection keeps no session state.
 """
 
 import json
@@ -32,6 +32,7 @@ _CANCEL_SECONDS = 2
 _INTERRUPTED_SECONDS = 0.25  # how long a call that a signal interrupted may still take to end
 
 _SUBMIT = f"CALL holdkeeper.submit($1, $2, $3, {schema.VERSION}, $4)".encode()
+_PREPARED = b"holdkeeper_submit"
 
 # Some proxies pass no cancel on, so a wait for a locked table must end by itself. The caller then tries again.
 _LIMIT_LOCK_WAIT = "SET LOCAL lock_timeout = '2s'; "
@@ -41,7 +42,7 @@ _LIMIT_LOCK_WAIT = "SET LOCAL lock_timeout = '2s'; "
 _CHECK = f"""
     SELECT current_setting('transaction_isolation') = 'read committed'
            AND current_setting('client_min_messages') <> 'error',
-           extract(epoch FROM clock_timestamp())::float8, *
+           extract(epoch FROM clock_timestamp())::float8, pg_backend_pid(), *
     FROM ({schema.INSTALLATION_QUERY}) installed"""
 _OVERRIDE_DEFAULTS = (
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
@@ -63,6 +64,7 @@ class Session:
         self.has_good_defaults = True
         self.checked_at = -math.inf
         self._server_clock_offset = 0.0
+        self._is_prepared = False
         connection.add_notice_handler(self._on_notice)
 
     @property
@@ -96,10 +98,15 @@ class Session:
             [checked] = self._fetch_last(_LIMIT_LOCK_WAIT + _CHECK, None, tuple_row)
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
-        self.has_good_defaults, server_now, self.kind, *versions = checked
+        self.has_good_defaults, server_now, backend_pid, self.kind, *versions = checked
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
         self._server_clock_offset = server_now - self.checked_at
+        # A pooler makes up its own process id, and could send the next call to a server that has not prepared it.
+        if not self._is_prepared and self.kind == "ledger" and backend_pid == self.connection.pgconn.backend_pid:
+            self.connection.pgconn.send_prepare(_PREPARED, _SUBMIT)
+            reply = self._await_reply(None)
+            self._is_prepared = reply is not None and reply.status == ExecStatus.COMMAND_OK
 
     def server_time(self, moment: float) -> float:
         """A `time.monotonic()` moment on the server's clock, erring on the early side."""
@@ -123,9 +130,11 @@ class Session:
     def submit(self, kind: str, calls: str, wait_for: str | None, sender: int) -> list[dict[str, Any]]:
         """Call `holdkeeper.submit`, without a cursor: one is slow, and Ctrl-C would wait for its cancel."""
         pgconn = self.connection.pgconn
-        pgconn.send_query_params(
-            _SUBMIT, [kind.encode(), calls.encode(), None if wait_for is None else wait_for.encode(), b"%d" % sender]
-        )
+        arguments = [kind.encode(), calls.encode(), None if wait_for is None else wait_for.encode(), b"%d" % sender]
+        if self._is_prepared:
+            pgconn.send_query_prepared(_PREPARED, arguments)
+        else:
+            pgconn.send_query_params(_SUBMIT, arguments)
         try:
             reply = self._await_reply(None)
         except psycopg.Error:

@@ -18,10 +18,15 @@ WITH stepped AS (
                  lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY step) - amount
           FROM lowered) charges, unnest(tenant_id || also) name
     GROUP BY name, starts_at
+), stored AS (
+    SELECT tenant_id, starts_at, sum(spent) AS spent
+    FROM (SELECT tenant_id, starts_at, spent FROM holdkeeper.quarter_total
+          UNION ALL SELECT tenant_id, quarter, quarter_spent FROM holdkeeper.budget) both_places
+    GROUP BY 1, 2
 ), compared(name, own, period, derived) AS (
     SELECT tenant_id, coalesce(spent, 0), 'in the 15 minutes from ' || holdkeeper.time_text(starts_at),
            coalesce(amount, 0)
-    FROM holdkeeper.quarter_total FULL JOIN counted USING (tenant_id, starts_at)
+    FROM stored FULL JOIN counted USING (tenant_id, starts_at)
     UNION ALL
     SELECT budget.tenant_id, cap.spent, CASE WHEN other_caps IS NULL THEN 'this period' ELSE 'this ' || cap.period END,
            coalesce(sum(amount), 0)

@@ -125,7 +125,8 @@ BEGIN
         until := holdkeeper.day_start(budget, cap.end_day);
         cap.spent := (
             SELECT coalesce(sum(spent), 0) FROM holdkeeper.quarter_total
-            WHERE tenant_id = budget.tenant_id AND starts_at >= since AND starts_at < until);
+            WHERE tenant_id = budget.tenant_id AND starts_at >= since AND starts_at < until
+        ) + CASE WHEN budget.quarter >= since AND budget.quarter < until THEN budget.quarter_spent ELSE 0 END;
     END IF;
     cap.cap := holdkeeper.granted_cap(budget, cap);
 END $$;

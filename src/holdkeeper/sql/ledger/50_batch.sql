@@ -1,6 +1,6 @@
 -- Reading a batch of calls, and finding the rows that each of them needs.
 --
--- No statement on a call's way leaves the planner a join of tables. A connection keeps its plans, and a join that was
+-- No statement on a call's way leaves the planner a choice of joins. A connection keeps its plans, and a join that was
 -- planned while its table was small reads all of it.
 
 DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.locked_batch, holdkeeper.own_budgets CASCADE;

@@ -1,7 +1,7 @@
 -- A batch from start to end: read the calls, lock their rows, decide each call in turn on copies of those rows in
 -- memory, and write each table once. Only this function changes the copies.
 
--- Returns the calls' answers, in order. See the locks' file for the other arguments.
+-- Returns the calls' answers, in order. See lock_batch() for the other arguments.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_batch(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
@@ -15,7 +15,7 @@ DECLARE
     -- The keys of those rows, in the same order.
     budget_names text[] := '{}';
     hold_ids uuid[] := '{}';
-    hold_keys text[] := '{}';
+    hold_keys text[] := '{}';  -- only if it `has_reference`
     changes holdkeeper.change[] := '{}';
     answers json[] := '{}';
     call holdkeeper.call;
@@ -77,7 +77,7 @@ BEGIN
         changes := array_append(changes, change);
         FOREACH name IN ARRAY change.budgets LOOP
             slot := array_position(budget_names, name);
-            IF name IS DISTINCT FROM budget.tenant_id THEN
+            IF name IS DISTINCT FROM budget.tenant_id THEN  -- a call's only budget is at hand already
                 budget := budgets[slot];
             END IF;
             IF holdkeeper.moves_credit(budget, change) THEN
@@ -94,31 +94,4 @@ BEGIN
     END IF;
     ignored := holdkeeper.save_holds(holds, stored_count);
     RETURN to_json(answers);
-END $$;
-
--- The first `stored_count` are in the table already, and are written if their versions have changed.
-CREATE OR REPLACE FUNCTION holdkeeper.save_holds(holds holdkeeper.hold[], stored_count integer)
-RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    IF stored_count > 0 THEN
-        UPDATE holdkeeper.hold SET
-            idempotency_key = new.idempotency_key, estimated_usd = new.estimated_usd, actual_usd = new.actual_usd,
-            state = new.state, expires_at = new.expires_at, reconciled_at = new.reconciled_at,
-            refunded_at = new.refunded_at, refund_reason = new.refund_reason, charged = new.charged,
-            given_back = new.given_back, settled_at = new.settled_at, version = new.version, is_unused = new.is_unused
-        FROM unnest(holds[:stored_count]) new
-        -- With a plain `=`, the planner could choose to read every hold.
-        WHERE hold.id = ANY (ARRAY[new.id]) AND hold.version <> new.version;
-    END IF;
-    IF stored_count < cardinality(holds) THEN
-        INSERT INTO holdkeeper.hold (
-            id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
-            refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-            metadata, version, by_hand, is_unused, is_on_credit)
-        SELECT id, tenant_id, idempotency_key, estimated_usd, actual_usd, state, created_at, expires_at, reconciled_at,
-               refunded_at, refund_reason, also, charged, given_back, settled_at, ttl_seconds, first_amount, first_also,
-               metadata, version, by_hand, is_unused, is_on_credit
-        FROM unnest(holds[stored_count + 1:]);
-    END IF;
-    RETURN true;
 END $$;

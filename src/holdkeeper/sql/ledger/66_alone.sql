@@ -1,7 +1,11 @@
 -- The short way for a batch of one. It takes the steps of apply_batch() by the same rules, without its bookkeeping.
 
+-- False if it has a new period, a new default or kept credit, which the short way leaves to apply_batch().
+CREATE OR REPLACE FUNCTION holdkeeper.needs_no_upkeep(budget holdkeeper.budget, at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE AS $$ SELECT holdkeeper.is_current(budget, at) AND NOT budget.has_kept_credit $$;
+
 -- Answers a plain reserve, progress, settle or release. For anything else, such as bad input, a repeated
--- reserve, a locked row, a new period or a give-back, it returns NULL with nothing changed.
+-- reserve, a locked row or a give-back, it returns NULL with nothing changed.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_alone(call holdkeeper.call, takes_turn boolean) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -22,27 +26,25 @@ BEGIN
         SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount)
         INTO names, is_short FROM holdkeeper.budget stored
         -- With outdated links it would take too few turns, and then the rest out of order.
-        WHERE tenant_id = call.tenant AND holdkeeper.has_current_settings(stored);
+        WHERE tenant_id = call.tenant AND defined AND holdkeeper.has_current_settings(stored);
     ELSIF call.op IN ('settle', 'progress', 'release') AND call.reference IS NULL THEN
-        -- It waits only for its turn, so its hold can be locked first, which saves reading that twice.
         SELECT * INTO before FROM holdkeeper.hold WHERE id = call.hold_id FOR NO KEY UPDATE SKIP LOCKED;
         names := holdkeeper.budgets_of(before);
     END IF;
+
     IF NOT FOUND THEN
         RETURN NULL;
-    END IF;
-
-    IF cardinality(names) = 1 THEN
+    ELSIF cardinality(names) = 1 THEN
         ignored := takes_turn AND holdkeeper.wait_for_turn(names);
         SELECT * INTO budget FROM holdkeeper.budget WHERE tenant_id = names[1] FOR NO KEY UPDATE SKIP LOCKED;
         at := holdkeeper.clock();
-        IF (holdkeeper.is_plain(budget) AND holdkeeper.is_current(budget, at) AND NOT budget.has_kept_credit) IS NOT TRUE THEN
+        IF (holdkeeper.is_plain(budget) AND holdkeeper.needs_no_upkeep(budget, at)) IS NOT TRUE THEN
             RETURN NULL;
         END IF;
         budgets := ARRAY[budget];
     ELSE
         IF is_reserve THEN
-            names := call.tenant || array_remove(holdkeeper.with_links(holdkeeper.merged('{}', names[2:])), call.tenant);
+            names := holdkeeper.merged(names[:1], holdkeeper.with_links(holdkeeper.merged('{}', names[2:])));
             decision.answer := CASE WHEN is_short THEN holdkeeper.refuse_alone(call, names) END;
             IF decision.answer IS NOT NULL THEN
                 RETURN decision.answer;
@@ -53,7 +55,7 @@ BEGIN
         at := holdkeeper.clock();
         names := '{}';
         FOREACH budget IN ARRAY budgets LOOP
-            IF NOT holdkeeper.is_current(budget, at) OR budget.has_kept_credit THEN
+            IF NOT holdkeeper.needs_no_upkeep(budget, at) THEN
                 RETURN NULL;
             END IF;
             names := array_append(names, budget.tenant_id);
@@ -65,40 +67,19 @@ BEGIN
         names := own.names;
         budgets := own.budgets;
     END IF;
+
     IF is_reserve THEN
         PERFORM FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant);
         IF FOUND THEN
             RETURN NULL;
         END IF;
     END IF;
-
     decision := holdkeeper.decide(call, before, budgets, names, at);
     IF (decision.change).charge < 0 THEN
         RETURN NULL;
     END IF;
-    ignored := ((decision.change).kind IS NULL OR holdkeeper.post(decision.change, budgets, at))
-           AND holdkeeper.save_hold(decision.hold);
+    ignored := (decision.hold).id IS NULL OR holdkeeper.save_alone(decision.hold, decision.change, budgets, at);
     RETURN json_build_array(decision.answer);
-END $$;
-
-CREATE OR REPLACE FUNCTION holdkeeper.save_hold(new holdkeeper.hold) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    IF new.version = 0 THEN
-        INSERT INTO holdkeeper.hold (
-            id, tenant_id, idempotency_key, estimated_usd, created_at, expires_at, also, ttl_seconds, first_amount,
-            first_also, metadata, by_hand, is_unused, is_on_credit)
-        VALUES (new.id, new.tenant_id, new.idempotency_key, new.estimated_usd, new.created_at, new.expires_at, new.also,
-                new.ttl_seconds, new.first_amount, new.first_also, new.metadata, new.by_hand, new.is_unused,
-                new.is_on_credit);
-    ELSIF new.version > 0 THEN
-        UPDATE holdkeeper.hold SET
-            actual_usd = new.actual_usd, state = new.state, expires_at = new.expires_at,
-            reconciled_at = new.reconciled_at, refunded_at = new.refunded_at, refund_reason = new.refund_reason,
-            charged = new.charged, settled_at = new.settled_at, version = new.version, is_unused = new.is_unused
-        WHERE id = new.id;
-    END IF;
-    RETURN true;
 END $$;
 
 -- A reserve that its own tenant refuses needs no other budget's lock, so a client that keeps trying holds up nobody.

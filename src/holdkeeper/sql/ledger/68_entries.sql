@@ -64,14 +64,16 @@ BEGIN
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- or whoever waits for a lock would fail on winning it
     END IF;
-    -- Its client may have gone, so any other wait ends by itself too.
-    ignored := set_config('lock_timeout', '2s', true) || set_config('synchronous_commit', 'off', true);
+    ignored := set_config('synchronous_commit', 'off', true);
     IF kind = 'money' THEN
         answers := holdkeeper.apply(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
-    ELSIF kind = 'verdicts' THEN
-        answers := holdkeeper.apply_verdicts(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
     ELSE
-        answers := json_build_array(holdkeeper.configure(calls -> 0, lock_wait_ms, client_version));
+        ignored := set_config('lock_timeout', '2s', true);  -- its client may have gone
+        IF kind = 'verdicts' THEN
+            answers := holdkeeper.apply_verdicts(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
+        ELSE
+            answers := json_build_array(holdkeeper.configure(calls -> 0, lock_wait_ms, client_version));
+        END IF;
     END IF;
     COMMIT;
     ignored := holdkeeper.flush(sender);
