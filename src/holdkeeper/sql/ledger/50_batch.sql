@@ -58,33 +58,6 @@ BEGIN
                has_reference);
 END $$;
 
--- `names`, followed by those of `more` that it lacks.
-CREATE OR REPLACE FUNCTION holdkeeper.merged(INOUT names text[], more text[])
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    name text;
-BEGIN
-    FOREACH name IN ARRAY coalesce(more, '{}') LOOP
-        IF name <> ALL (names) THEN
-            names := array_append(names, name);
-        END IF;
-    END LOOP;
-END $$;
-
--- As reach(), but quicker when none of them has a link.
-CREATE OR REPLACE FUNCTION holdkeeper.with_links(names text[]) RETURNS text[]
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    unlinked integer := 0;
-BEGIN
-    IF names <> '{}' THEN
-        PERFORM FROM holdkeeper.budget
-        WHERE tenant_id = ANY (names) AND holdkeeper.is_plain(budget) AND holdkeeper.has_current_settings(budget);
-        GET DIAGNOSTICS unlinked = ROW_COUNT;
-    END IF;
-    RETURN CASE WHEN unlinked = cardinality(names) THEN names ELSE holdkeeper.reach(names) END;
-END $$;
-
 CREATE TYPE holdkeeper.locked_batch AS (
     calls         holdkeeper.call[],
     holds         holdkeeper.hold[],
@@ -150,16 +123,13 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.reference_key(tenant text, reference text) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT length(tenant)::text || ':' || tenant || reference $$;
 
--- Most calls name one budget, which links to no other. These two tell so, and budgets_for() is then not needed.
+-- The budget of a common call that names just one, or NULL. If that is_plain(), budgets_for() is not needed.
 CREATE OR REPLACE FUNCTION holdkeeper.only_budget(call holdkeeper.call, hold holdkeeper.hold) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN call.op = 'reserve' AND coalesce(call.also, '{}') = '{}' THEN call.tenant
                 WHEN call.op IN ('settle', 'progress', 'release') AND hold.also = '{}'
                 THEN hold.tenant_id COLLATE "default" END
 $$;
-
-CREATE OR REPLACE FUNCTION holdkeeper.is_plain(budget holdkeeper.budget) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT budget.defined AND budget.also = '{}' $$;
 
 CREATE TYPE holdkeeper.own_budgets AS (
     names   text[],  -- the tenant first
