@@ -34,8 +34,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- The fields of an audit record, its `extra`, as the exact text that is hashed. This is their only statement: the sealer
--- hashes it, and reports read unsealed changes through it. A field that is NULL drops out with its key.
+-- The fields of an audit record, its `extra`, as the exact text that is hashed. This is their only statement: reports
+-- read unsealed changes through it too. A field that is NULL drops out with its key.
 -- The hash needs the keys in sorted order, in nested objects too. A test holds this list to that.
 CREATE OR REPLACE FUNCTION holdkeeper.record_fields(pending holdkeeper.audit_pending) RETURNS text
 LANGUAGE sql STABLE AS $$

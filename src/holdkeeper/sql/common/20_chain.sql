@@ -17,7 +17,7 @@ CREATE OR REPLACE FUNCTION holdkeeper.take_pending(
 BEGIN
     WITH taken AS (
         DELETE FROM holdkeeper.audit_pending pending
-        WHERE id <= (SELECT max(id) FROM (SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes) oldest)
+        WHERE id <= (SELECT max(id) FROM (SELECT id FROM holdkeeper.audit_pending ORDER BY id LIMIT most_changes) old)
         RETURNING id, kind, hold_id, holdkeeper.nanoseconds(at) AS ts_ns,
                   holdkeeper.record_fields(pending) AS extra,
                   regexp_replace(left(coalesce(tenant_id, 'all'), 64) COLLATE "C", '[^A-Za-z0-9]', '-', 'g') AS slug

@@ -36,6 +36,36 @@ BEGIN
     RETURN names;
 END $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.is_plain(budget holdkeeper.budget) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT budget.defined AND budget.also = '{}' $$;
+
+-- `names`, followed by those of `more` that it lacks.
+CREATE OR REPLACE FUNCTION holdkeeper.merged(INOUT names text[], more text[])
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    name text;
+BEGIN
+    FOREACH name IN ARRAY coalesce(more, '{}') LOOP
+        IF name <> ALL (names) THEN
+            names := array_append(names, name);
+        END IF;
+    END LOOP;
+END $$;
+
+-- As reach(), but quicker when none of them has a link.
+CREATE OR REPLACE FUNCTION holdkeeper.with_links(names text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    unlinked integer := 0;
+BEGIN
+    IF names <> '{}' THEN
+        PERFORM FROM holdkeeper.budget
+        WHERE tenant_id = ANY (names) AND holdkeeper.is_plain(budget) AND holdkeeper.has_current_settings(budget);
+        GET DIAGNOSTICS unlinked = ROW_COUNT;
+    END IF;
+    RETURN CASE WHEN unlinked = cardinality(names) THEN names ELSE holdkeeper.reach(names) END;
+END $$;
+
 -- The budgets and defaults that have a link of their own to `parent`, or if that `is_prefix`, to a name that starts so.
 -- A prefix reads every budget that has links of its own, and no other. Only a bitmap scan can use the index.
 CREATE OR REPLACE FUNCTION holdkeeper.members_of(parent text, is_prefix boolean)

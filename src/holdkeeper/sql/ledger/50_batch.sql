@@ -6,7 +6,7 @@
 DROP TYPE IF EXISTS holdkeeper.batch, holdkeeper.locked_batch, holdkeeper.own_budgets CASCADE;
 CREATE TYPE holdkeeper.batch AS (
     calls         holdkeeper.call[],
-    budgets       text[],  -- to lock, beside those of its holds
+    budgets       text[],  -- that the calls name, or reach by links
     renewed_ids   uuid[],  -- of the holds that have a heartbeat, which never waits for a budget
     changed_ids   uuid[],  -- and of those that have another call
     has_reference boolean  -- some call finds its hold by its reference
@@ -29,12 +29,12 @@ BEGIN
             NULL;
         ELSIF NOT holdkeeper.names_tenant(call) THEN
             call.target := call.hold_id;
-            IF call.op NOT IN ('heartbeat', 'resize') THEN
-                changed_ids := array_append(changed_ids, call.hold_id);
-            ELSIF call.op = 'heartbeat' THEN
+            IF call.op = 'heartbeat' THEN
                 renewed_ids := array_append(renewed_ids, call.hold_id);
             ELSE
                 changed_ids := array_append(changed_ids, call.hold_id);
+            END IF;
+            IF call.op = 'resize' THEN
                 tenants := holdkeeper.merged(tenants, (
                     SELECT holdkeeper.budgets_of(hold) FROM holdkeeper.hold WHERE id = call.hold_id));
             END IF;
@@ -67,9 +67,9 @@ CREATE TYPE holdkeeper.locked_batch AS (
 );
 
 -- Locks the holds that the calls name by id, which tell it their budgets, and then all the budgets.
--- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms`, before any other row is locked,
--- so that the wait delays nobody else. The other budgets share as long again, or two busy ones would never be won
--- together.
+-- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms` before any other row is
+-- locked, so that the wait delays nobody else. The other budgets share as long again, or two busy ones would never be
+-- won together.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_batch(
     asked holdkeeper.batch, lock_wait_ms integer, wait_for text, takes_turn boolean
 ) RETURNS holdkeeper.locked_batch LANGUAGE plpgsql AS $$

@@ -1,7 +1,7 @@
 -- Storing what calls have decided: a statement for each table, however many calls there are. A lone call has
 -- statements of its own, since those for arrays take a third longer to start.
 
--- A budget's row keeps the total of its latest quarter, which saves each charge a write. This stores those that are over.
+-- A budget's row keeps the total of its latest quarter, which saves each charge a write. This stores older ones.
 CREATE OR REPLACE FUNCTION holdkeeper.close_quarters(budgets holdkeeper.budget[], at timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN

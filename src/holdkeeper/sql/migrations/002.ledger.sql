@@ -112,7 +112,7 @@ ALTER TABLE holdkeeper.budget
     ADD other_caps      jsonb,                       -- all but the one with the least available; see caps_of()
     ADD warn_from       numeric,                     -- the value of `spent` at which an event may be due
     ADD used_at         timestamptz,
-    -- What it was charged in the last quarter of an hour in which it changed. A later change moves this to quarter_total.
+    -- What it was charged in the last quarter of an hour in which it changed. A later one moves this to quarter_total.
     ADD quarter         timestamptz NOT NULL DEFAULT 'epoch',
     ADD quarter_spent   numeric NOT NULL DEFAULT 0,
     ADD renews_at       timestamptz,                 -- of its allowance
