@@ -106,3 +106,10 @@ def test_a_download_begins_before_it_is_all_read_and_fails_if_the_database_does(
             with pytest.raises(httpx.RemoteProtocolError):
                 list(lines)
     assert ui.get("statement.csv?tenant=org").count("key:busy") == 6000
+
+
+def test_a_download_that_is_abandoned_gives_up_its_connection(ui, url, hold):
+    add_history(url, 20_000, day(-300))
+    with ui.client.stream("GET", "statement.csv?tenant=org") as response:
+        assert next(response.iter_lines())
+    wait_until(lambda: sql(url, OTHERS) == [(0,)])

@@ -1,12 +1,14 @@
 """A statement as a CSV file, sent as it is read."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from datetime import date
 from itertools import chain, islice
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from holdkeeper.db.connection import Database
 from holdkeeper.reports import finance
@@ -17,18 +19,29 @@ _QUERY_SECONDS = 30
 _LINES_IN_CHUNK = 1000  # each chunk costs a switch of threads
 
 
+class _Download(StreamingResponse):
+    """Closes its chunks at the end. Starlette leaves them open when the browser goes away."""
+
+    def __init__(self, chunks: Generator[str], name: str) -> None:
+        self._chunks = chunks
+        # An error in the first chunk still gets its page. A later one cuts the connection, so the download fails.
+        start = BYTE_ORDER_MARK + next(chunks)
+        headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
+        super().__init__(chain([start], chunks), headers=headers, media_type="text/csv")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with closing(self._chunks):
+            await super().__call__(scope, receive, send)
+
+
 def download_statement(request: Request) -> StreamingResponse:
     tenant = address.required(request, "tenant")
     first, last = address.days(request)
-    chunks = _chunks(request.app.state.database_url, tenant, first, last)
-    # An error in the first chunk still gets its page. A later one cuts the connection, so the download shows as failed.
-    start = BYTE_ORDER_MARK + next(chunks)
     name = " ".join(str(part) for part in ("statement", tenant[:50], first, last) if part)
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}.csv"}
-    return StreamingResponse(chain([start], chunks), headers=headers, media_type="text/csv")
+    return _Download(_chunks(request.app.state.database_url, tenant, first, last), name)
 
 
-def _chunks(url: str | None, tenant: str, first: date | None, last: date | None) -> Iterator[str]:
+def _chunks(url: str | None, tenant: str, first: date | None, last: date | None) -> Generator[str]:
     with Database(url, timeout=_QUERY_SECONDS, retry=False) as database:
         lines = csv_lines(finance.whole_statement(database, tenant, first, last), finance.STATEMENT_COLUMNS)
         while chunk := "".join(islice(lines, _LINES_IN_CHUNK)):
