@@ -25,7 +25,7 @@ def test_a_key_whose_team_is_full_says_first_who_refuses_it_and_until_when(page,
     with pytest.raises(OverBudget):
         ledger.reserve("key", 5, ttl=None)
     page.reload()
-    assert verdict(page).startswith("Calls were refused today. One for more than 4.00 is refused now, by org.")
+    assert verdict(page).startswith("Calls were refused today. Now org refuses any for more than 4.00.")
 
     ledger.reserve("team", 4, ttl=None)
     page.reload()

@@ -61,10 +61,10 @@ def test_the_front_page_leads_with_the_budgets_that_refuse_on_their_own_present_
     def refusing_at(time):
         set_clock(ledger, utc(time))
         page.reload()
-        return [row.partition(" monthly")[0] for row in rows(page, "Refusing calls today")]
+        return [row.partition(" monthly")[0] for row in rows(page, "Refusals today")]
 
     assert refusing_at("2026-05-10 16:00") == ["lima 3 refused", "london 2 refused"]
-    assert [text.split()[0] for text in page.locator("h2").all_inner_texts()] == ["Unhealthy", "Refusing", "Budgets"]
+    assert [text.split()[0] for text in page.locator("h2").all_inner_texts()] == ["Unhealthy", "Refusals", "Budgets"]
     assert refusing_at("2026-05-11 01:00") == ["lima 3 refused"]
     assert refusing_at("2026-05-11 06:00") == []
 
@@ -255,7 +255,7 @@ def test_paging_shows_every_row_of_every_long_list_once(page, ledger):
         return texts
 
     page.reload()
-    assert every("Refusing", "tbody bdi") == tenants
+    assert every("Refusals", "tbody bdi") == tenants
     search(page, "KEY-")
     assert sorted(every("Budgets", "tbody bdi")) == tenants
     search(page, "team")

@@ -31,7 +31,7 @@ _REFUSED_TODAY = """
 
 
 def all_budgets(database: Database, *, limit: int, offset: int) -> list[dict[str, Any]]:
-    """The `tenant`, `used_at` and `is_in_use` of each. Those in use come first, and then the last used."""
+    """Each `tenant`, and whether it `is_in_use`. Those in use come first, and then the last used."""
     return _ranked(database, _IS_KNOWN, {"limit": limit, "offset": offset})
 
 
@@ -79,7 +79,7 @@ def _fullness(budget: BudgetReport) -> Decimal:
 
 def _ranked(database: Database, condition: str, params: dict[str, Any]) -> list[dict[str, Any]]:
     return database.rows(
-        f"""SELECT tenant_id AS tenant, used_at, ({_IS_IN_USE}) IS TRUE AS is_in_use
+        f"""SELECT tenant_id AS tenant, ({_IS_IN_USE}) IS TRUE AS is_in_use
             FROM holdkeeper.budget WHERE {condition}
             ORDER BY is_in_use DESC, used_at DESC NULLS LAST, tenant_id LIMIT %(limit)s OFFSET %(offset)s""",
         params,

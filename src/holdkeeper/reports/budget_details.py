@@ -9,9 +9,9 @@ _GRANT_PARTS = ("amount", "used", "expired", "taken_back", "remaining")
 
 
 def calendar(database: Database, tenant: str, timezone: str | None = None) -> dict[str, Any] | None:
-    """The `timezone`, and the day that is `today` there. Without a zone, the budget's last is taken, even if deleted.
+    """A `timezone`, and the day that is `today` there.
 
-    None for a name that the ledger has never seen.
+    If no zone is given, it takes the budget's stored one, which a deleted budget keeps. None if there is neither.
     """
     rows = database.rows(
         """SELECT timezone, (holdkeeper.clock() AT TIME ZONE timezone)::date AS today
