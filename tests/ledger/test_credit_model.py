@@ -380,6 +380,7 @@ def test_credit_agrees_with_the_model(url, connect, seed):
         books = Books(url, ledger, connect(autocommit=True), seed)
         try:
             while len(books.log) < LEAST_STEPS or ESSENTIAL - books.seen:
+                assert len(books.log) < LEAST_STEPS + 700, f"this seed does not reach {ESSENTIAL - books.seen}"
                 books.step()
                 books.compare()
             for step in (books.stay_idle, books.send_batch, books.sweep, books.catch_up):
