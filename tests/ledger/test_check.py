@@ -37,6 +37,7 @@ def books(ledger, url):
         ("UPDATE cost_ledger SET period = period - 40", "but its audit records add up to 6."),
         ("UPDATE holdkeeper.budget SET quarter = quarter - interval '1 day'", "in the 15 minutes from"),
         ("INSERT INTO holdkeeper.quarter_total VALUES ('acme', '2020-01-01Z', 1)", "has spent 1 in the 15 minutes"),
+        ("INSERT INTO holdkeeper.quarter_total VALUES ('acme', '2020-01-01Z', 0, 1)", "spent -1 as recorded in the"),
         ("UPDATE holdkeeper.budget SET quarter_spent = 0", "'acme' has spent 0 in the 15 minutes from"),
         ("UPDATE holdkeeper.charge SET at = at - interval '1 month' WHERE amount = 7", "has lost a charge of 7 at"),
         ("UPDATE holdkeeper.charge SET at = at + interval '1 us' WHERE amount = 1", "an unrecorded charge of 1 at"),

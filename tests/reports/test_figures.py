@@ -189,7 +189,7 @@ def test_no_later_change_alters_a_closed_month(ledger, url):
     ledger.refund(holds.refunded.id)
     ledger.set_allowance("acct:idle", 5, category="small plan")
     ledger.set_budget("key:tokyo", also=["team:b"])
-    for name in ("org", "acct", "acct:idle", "key:tokyo"):
+    for name in ("org", "acct", "acct:idle", "key:tokyo", "key:la"):
         ledger.set_budget(name, timezone="Pacific/Kiritimati")
     assert closed() == before
     assert problems(url) == []

@@ -52,6 +52,18 @@ def test_a_page_of_a_statement_reads_as_much_beside_ten_times_the_charges(urls, 
             assert many < 1.3 * few < 60 * PAGE, (tenant, days, newest_first)
 
 
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_the_balance_of_an_earlier_day_needs_no_later_charge(urls, newest_first):
+    def page(calls):
+        entries = calls.statement("org", MIDDLE, MIDDLE, limit=PAGE, newest_first=newest_first)
+        opening = entries[0].balance + (0 if newest_first else entries[0].amount)
+        assert opening in [1_000_000 - size / 30 / 4 * (15 if newest_first else 14) for size in SIZES]
+        return entries
+
+    few, many = counts(urls, page)
+    assert many < 1.3 * few
+
+
 def test_spend_reads_only_its_days_and_its_budget(urls):
     for by, rows_for_each in [("tenant", 2), ("budget", 2), ("metadata.model", 4)]:
         [count] = counts(urls[1:], lambda calls, by=by: calls.spend(MIDDLE, MIDDLE, by))

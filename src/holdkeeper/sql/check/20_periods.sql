@@ -10,23 +10,28 @@ WITH stepped AS (
 ), lowered AS (
     SELECT *, min(cost) OVER (PARTITION BY hold_id ORDER BY step DESC) AS lowest FROM stepped
 ), counted AS (
-    SELECT name AS tenant_id, starts_at, sum(amount) AS amount
-    FROM (SELECT holdkeeper.quarter_of(at) AS starts_at, tenant_id, also, sum(amount) AS amount
+    SELECT name AS tenant_id, starts_at, sum(amount) AS amount, sum(recorded) AS recorded
+    FROM (SELECT holdkeeper.quarter_of(at) AS starts_at, tenant_id, also, sum(amount) AS amount, sum(amount) AS recorded
           FROM holdkeeper.charge GROUP BY 1, 2, 3
           UNION ALL  -- less what has been given back of them
           SELECT holdkeeper.quarter_of(at), tenant_id, also,
-                 lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY step) - amount
+                 lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY step) - amount, 0
           FROM lowered) charges, unnest(tenant_id || also) name
     GROUP BY name, starts_at
 ), stored AS (
-    SELECT tenant_id, starts_at, sum(spent) AS spent
-    FROM (SELECT tenant_id, starts_at, spent FROM holdkeeper.quarter_total
-          UNION ALL SELECT tenant_id, quarter, quarter_spent FROM holdkeeper.budget) both_places
+    SELECT tenant_id, starts_at, sum(spent) AS spent, sum(backdated) AS backdated
+    FROM (SELECT tenant_id, starts_at, spent, backdated FROM holdkeeper.quarter_total
+          UNION ALL SELECT tenant_id, quarter, quarter_spent, 0 FROM holdkeeper.budget) both_places
     GROUP BY 1, 2
 ), compared(name, own, period, derived) AS (
     SELECT tenant_id, coalesce(spent, 0), 'in the 15 minutes from ' || holdkeeper.time_text(starts_at),
            coalesce(amount, 0)
     FROM stored FULL JOIN counted USING (tenant_id, starts_at)
+    UNION ALL
+    SELECT tenant_id, coalesce(spent - backdated, 0),
+           'as recorded in the 15 minutes from ' || holdkeeper.time_text(starts_at), coalesce(recorded, 0)
+    FROM stored FULL JOIN counted USING (tenant_id, starts_at)
+    WHERE coalesce(spent, 0) = coalesce(amount, 0)  -- or else it is listed already
     UNION ALL
     SELECT budget.tenant_id, cap.spent, CASE WHEN other_caps IS NULL THEN 'this period' ELSE 'this ' || cap.period END,
            coalesce(sum(amount), 0)

@@ -73,8 +73,8 @@ BEGIN
         IF decision.answer IS NOT NULL THEN
             RETURN decision;
         END IF;
-        INSERT INTO holdkeeper.granted (tenant_id, at, amount) SELECT call.tenant, at, call.amount
-        WHERE NOT own_budget.prepaid;
+        INSERT INTO holdkeeper.granted (tenant_id, at, day, amount)
+        SELECT call.tenant, at, holdkeeper.local_day(own_budget, at), call.amount WHERE NOT own_budget.prepaid;
     END IF;
     PERFORM holdkeeper.save_receipt(call, names[1], at);
     decision.change := holdkeeper.change_of(call, CASE

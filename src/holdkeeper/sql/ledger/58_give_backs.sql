@@ -41,11 +41,12 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.backdate(give_back holdkeeper.change, now timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO holdkeeper.quarter_total AS total (tenant_id, starts_at, spent)
-    SELECT name, holdkeeper.quarter_of(moved.at), sum(moved.amount)
+    INSERT INTO holdkeeper.quarter_total AS total (tenant_id, starts_at, spent, backdated)
+    SELECT name, holdkeeper.quarter_of(moved.at), sum(moved.amount), sum(moved.amount)
     FROM unnest(give_back.budgets) name, unnest(give_back.undone) part,
          LATERAL (VALUES (now, part.amount), (part.at, -part.amount)) moved(at, amount)
     GROUP BY 1, 2 HAVING sum(moved.amount) <> 0
-    ON CONFLICT (tenant_id, starts_at) DO UPDATE SET spent = total.spent + excluded.spent;
+    ON CONFLICT (tenant_id, starts_at) DO UPDATE
+    SET spent = total.spent + excluded.spent, backdated = total.backdated + excluded.backdated;
     RETURN true;
 END $$;

@@ -77,7 +77,8 @@ CREATE INDEX IF NOT EXISTS receipt_of_grant ON holdkeeper.receipt (tenant_id, at
 CREATE TABLE holdkeeper.quarter_total (
     tenant_id text COLLATE "C" NOT NULL,
     starts_at timestamptz NOT NULL,
-    spent     numeric NOT NULL
+    spent     numeric NOT NULL,
+    backdated numeric NOT NULL DEFAULT 0  -- what that has added to `spent`; the rest was recorded in this quarter
 ) WITH (fillfactor = 70);
 
 -- What still stands of a hold's charge is how far it raised the lowest cost that the hold has had since.
@@ -88,15 +89,17 @@ WITH lowered AS (
 ), since AS (
     SELECT *, min(cost) OVER (PARTITION BY hold_id ORDER BY place DESC) AS lowest FROM lowered
 ), counted AS (
-    SELECT date_bin('15 minutes', at, 'epoch') AS starts_at, tenant_id, also, sum(amount) AS amount
+    SELECT date_bin('15 minutes', at, 'epoch') AS starts_at, tenant_id, also, sum(amount) AS amount,
+           false AS is_backdated
     FROM holdkeeper.charge GROUP BY 1, 2, 3
     UNION ALL
     SELECT date_bin('15 minutes', at, 'epoch'), tenant_id, also,
-           lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY place) - amount
+           lowest - lag(lowest, 1, 0) OVER (PARTITION BY hold_id ORDER BY place) - amount, true
     FROM since
 )
-INSERT INTO holdkeeper.quarter_total (tenant_id, starts_at, spent)
-SELECT name, starts_at, sum(amount) FROM counted, unnest(tenant_id || also) name GROUP BY name, starts_at;
+INSERT INTO holdkeeper.quarter_total (tenant_id, starts_at, spent, backdated)
+SELECT name, starts_at, sum(amount), coalesce(sum(amount) FILTER (WHERE is_backdated), 0)
+FROM counted, unnest(tenant_id || also) name GROUP BY name, starts_at;
 ALTER TABLE holdkeeper.quarter_total ADD PRIMARY KEY (tenant_id, starts_at);
 
 -- A budget's `own` settings are those that were set on it. With its default's they make `settings`, from which the
@@ -148,6 +151,7 @@ CREATE TABLE holdkeeper.budget_default (
 CREATE TABLE holdkeeper.granted (
     tenant_id text COLLATE "C" NOT NULL,
     at        timestamptz NOT NULL,
+    day       date NOT NULL,  -- in the budget's time zone
     amount    numeric NOT NULL
 );
 CREATE INDEX granted_by_budget ON holdkeeper.granted (tenant_id, at);

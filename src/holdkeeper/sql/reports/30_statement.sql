@@ -60,11 +60,12 @@ CREATE OR REPLACE FUNCTION holdkeeper.credit_entries(
            coalesce(merged.reference, names.reference), NULL::text, category, NULL::jsonb, change, stage, number
     FROM merged, holdkeeper.grant_names(budget.tenant_id, grant_number) names
     UNION ALL  -- the grants that raised its caps, and so are no credit
-    SELECT at, holdkeeper.local_day(budget, at), 'grant', trim_scale(amount), tenant_id, NULL, reference, note, NULL,
-           NULL, 0, 1, row_number() OVER (ORDER BY ctid)
-    FROM holdkeeper.receipt
-    WHERE op = 'grant' AND tenant_id = budget.tenant_id AND at BETWEEN since AND until AND EXISTS (
-        SELECT FROM holdkeeper.granted WHERE (tenant_id, at, amount) = (receipt.tenant_id, receipt.at, receipt.amount))
+    SELECT at, day, 'grant', trim_scale(amount), tenant_id, NULL, reference, note, NULL,
+           NULL, 0, 1, row_number() OVER (ORDER BY receipt.ctid)
+    FROM holdkeeper.receipt, LATERAL (
+        SELECT day FROM holdkeeper.granted
+        WHERE (tenant_id, at, amount) = (receipt.tenant_id, receipt.at, receipt.amount) LIMIT 1) raised
+    WHERE op = 'grant' AND tenant_id = budget.tenant_id AND at BETWEEN since AND until
 $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.charge_entries(budget text, days date[], since timestamptz, until timestamptz)
@@ -94,7 +95,7 @@ END $$;
 
 -- The same for the instants of its grants and expiries.
 CREATE OR REPLACE FUNCTION holdkeeper.nearest_credit_times(
-    budget holdkeeper.budget, due holdkeeper.credit_move[], first_day date, last_day date, since timestamptz,
+    budget text, due holdkeeper.credit_move[], first_day date, last_day date, since timestamptz,
     until timestamptz, wanted integer, newest_first boolean, OUT times timestamptz[]
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -102,24 +103,23 @@ BEGIN
         SELECT DISTINCT at FROM (
             SELECT tenant_id, at, day, kind FROM holdkeeper.credit_move
             UNION ALL SELECT tenant_id, at, day, kind FROM unnest($2)
-            UNION ALL SELECT tenant_id, at, holdkeeper.local_day($1, at), 'granted' FROM holdkeeper.granted) every
-        WHERE tenant_id = ($1).tenant_id AND day BETWEEN $3 AND $4 AND at BETWEEN $5 AND $6
+            UNION ALL SELECT tenant_id, at, day, 'granted' FROM holdkeeper.granted) every
+        WHERE tenant_id = $1 AND day BETWEEN $3 AND $4 AND at BETWEEN $5 AND $6
           AND kind IN ('granted', 'renewed', 'debited', 'expired')
         ORDER BY at %s LIMIT $7)$query$, CASE WHEN newest_first THEN 'DESC' END)
     INTO times USING budget, due, first_day, last_day, since, until, wanted;
 END $$;
 
--- A prepaid budget's credit less spend just before `since`, worked back from what it is now.
+-- A prepaid budget's credit less spend just before `since`, the start of a quarter, worked back from what it is now.
 CREATE OR REPLACE FUNCTION holdkeeper.balance_before(
     budget holdkeeper.budget, due holdkeeper.credit_move[], since timestamptz
 ) RETURNS numeric LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    days CONSTANT date[] := holdkeeper.charge_days(holdkeeper.utc_day(since) - 1, 'infinity');
 BEGIN
     RETURN budget.cap - budget.spent
         - (SELECT coalesce(sum(change), 0) FROM holdkeeper.credit_entries(budget, due, since, 'infinity'))
-        + (SELECT coalesce(sum(amount), 0) FROM holdkeeper.budget_charge
-           WHERE budget_id = budget.tenant_id AND day = ANY (days) AND at >= since);
+        + (SELECT coalesce(sum(spent - backdated), 0) FROM holdkeeper.quarter_total
+           WHERE tenant_id = budget.tenant_id AND starts_at >= since)
+        + CASE WHEN budget.quarter >= since THEN budget.quarter_spent ELSE 0 END;
 END $$;
 
 -- The span of time that holds the next `wanted` entries of these days, beyond the instant `passed` if there is one.
@@ -144,7 +144,7 @@ BEGIN
         until := CASE WHEN newest_first THEN until ELSE times[wanted] END;
     END IF;
     times := times || holdkeeper.nearest_credit_times(
-        budget, due, first_day, last_day, since, until, wanted, newest_first);
+        budget.tenant_id, due, first_day, last_day, since, until, wanted, newest_first);
     SELECT least(min(at), passed), greatest(max(at), passed) INTO since, until
     FROM (SELECT at FROM unnest(times) at ORDER BY CASE WHEN newest_first THEN at END DESC, at LIMIT wanted) page;
 END $$;
@@ -178,7 +178,10 @@ BEGIN
     IF since IS NULL THEN
         RETURN;
     ELSIF budget.prepaid AND known_at IS NULL THEN
-        known_at := CASE WHEN newest_first THEN until + interval '1 us' ELSE since END;
+        -- The span grows to the edge of a quarter, where the balance can be had from totals.
+        known_at := holdkeeper.quarter_of(CASE WHEN newest_first THEN until + interval '15 minutes' ELSE since END);
+        since := least(since, known_at);
+        until := greatest(until, known_at - interval '1 us');
         known := CASE WHEN NOT newest_first AND NOT isfinite(first_day) THEN 0
                       ELSE holdkeeper.balance_before(holdkeeper.in_period(budget, now), due, known_at) END;
     END IF;
