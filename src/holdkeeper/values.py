@@ -15,11 +15,20 @@ from dataclasses import asdict, is_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import ROUND_DOWN, Context, Decimal, InvalidOperation
 from reprlib import repr as brief
+from typing import TypeVar
 from uuid import UUID
 
 from holdkeeper.errors import InvalidInput
 
+Text = TypeVar("Text", str, str | None)
+
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+# Control characters, line separators, overrides of the writing direction, and surrogates, which UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # the last is U+3000
+# Zero-width spaces, the byte-order mark, and marks of writing direction.
+_INVISIBLE = "\u200b\u2060\ufeff\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 
 # The database has the real limits. Input that is this far over them is not sent, as it would slow its whole batch.
 _FAR_TOO_LONG = 1 << 16
@@ -164,8 +173,13 @@ def format_duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on, such as control characters and direction overrides."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """Escape what a terminal or a page would act on. All else stays as it was typed."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def trim(text: Text) -> Text:
+    """Without the spaces and invisible marks that pasting leaves at the ends."""
+    return text if text is None else text.strip(_SPACES + _INVISIBLE)
 
 
 def without_passwords(text: str) -> str:

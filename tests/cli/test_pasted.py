@@ -3,7 +3,7 @@
 import pytest
 from support import Daemon, holdkeeper, holdkeeper_json, sql, wait_until
 
-from holdkeeper.cli.pasted import trim
+from holdkeeper.values import trim
 
 
 def padded(text):

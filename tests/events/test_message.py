@@ -39,3 +39,9 @@ def test_a_name_mentions_nobody_and_acts_on_no_terminal():
 @pytest.mark.parametrize("type", ["budget.warning", "grant.expired"])
 def test_an_event_of_a_later_release_still_has_a_sentence(type):
     assert message(type, tenant="acme")["text"] == f"Budget acme has the event {type}."
+
+
+def test_the_spaces_and_joiners_of_a_name_stay_as_typed():
+    name = "東京\u3000a\u00a0می\u200cخواهم 👩\u200d💻"  # noqa: RUF001
+    text = message("grant.expired", tenant=name + "\u2028\udc80")["text"]
+    assert text.startswith(rf"Budget {name}\u2028\udc80 has")

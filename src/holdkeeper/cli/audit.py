@@ -13,8 +13,8 @@ from holdkeeper.audit.verify import Verification
 from holdkeeper.audit.verify import verify as verify_records
 from holdkeeper.cli.options import Json, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, progress_bar, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput
+from holdkeeper.values import trim
 
 app = command_group("Export and verify the hash chain.")
 

@@ -20,11 +20,10 @@ from holdkeeper.cli.options import (
     open_database,
 )
 from holdkeeper.cli.output import print_fields, print_json, print_table, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.model import Hold
 from holdkeeper.reports import holds
-from holdkeeper.values import format_duration
+from holdkeeper.values import format_duration, trim
 
 app = command_group("Inspect holds, and close them as an operator.")
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from holdkeeper.cli.pasted import trim
 from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
+from holdkeeper.values import trim
 
 _USUAL_SECONDS = 10
 

@@ -3,20 +3,8 @@
 A prefix is never trimmed: the shorter one would match other holds, whose money a policy could then release.
 """
 
-from typing import TypeVar
-
 from holdkeeper.db.connection import Database
-from holdkeeper.values import to_hold_id, to_text
-
-Text = TypeVar("Text", str, str | None)
-
-_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # the last is U+3000
-# Zero-width spaces, the byte-order mark, and marks of writing direction.
-_INVISIBLE = "\u200b\u2060\ufeff\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
-
-
-def trim(text: Text) -> Text:
-    return text if text is None else text.strip(_SPACES + _INVISIBLE)
+from holdkeeper.values import Text, to_hold_id, to_text, trim
 
 
 def tenant(database: Database, text: Text) -> Text:

@@ -19,7 +19,7 @@ from holdkeeper.policy.reconcile import OUTCOMES, reconcile_all, summarise
 from holdkeeper.policy.reconcilers import prepare
 from holdkeeper.policy.runner import Runner
 from holdkeeper.policy.selection import Selection
-from holdkeeper.values import format_duration, parse_duration, to_timeout
+from holdkeeper.values import format_duration, parse_duration, to_timeout, trim
 
 app = command_group("See and end the cover that daemons have recorded for their policies.")
 
@@ -44,7 +44,7 @@ def reconcile(
     costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:
         selection = Selection(age, pasted.tenant(database, tenant), prefix)
-        policy = prepare(pasted.trim(reconciler), database, seconds)
+        policy = prepare(trim(reconciler), database, seconds)
         task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
 
         def hear(outcome: Outcome, detail: str | None) -> None:

@@ -9,7 +9,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdkeeper.cli import pasted
 from holdkeeper.cli.options import Json, Url, open_database
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
@@ -20,7 +19,7 @@ from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
 from holdkeeper.sweep.grace import wait_out_grace
-from holdkeeper.values import parse_duration, to_text, to_timeout
+from holdkeeper.values import parse_duration, to_text, to_timeout, trim
 
 TickSeconds = Annotated[
     str | None,
@@ -160,7 +159,7 @@ def _settings(
 def _split_policy(policy: str) -> tuple[str, str]:
     # At the last =, since a reference may well have one.
     prefix, equals, reconciler = to_text(policy, "--policy").rpartition("=")
-    reconciler = pasted.trim(reconciler)
+    reconciler = trim(reconciler)
     if not equals or not reconciler or len(prefix) > 255:
         raise InvalidInput(f"--policy is {policy!r}; write it as PREFIX=RECONCILER, such as job:=app.holds:decide.")
     return prefix, reconciler

@@ -1,10 +1,9 @@
 """The support page's one search: what does this pasted text name?"""
 
 from typing import Any
-from unicodedata import category
 
 from holdkeeper.db.connection import Database
-from holdkeeper.values import to_text
+from holdkeeper.values import to_text, trim
 
 # The receipt of a refund of everything has no amount.
 _RECEIPTS = """
@@ -24,15 +23,10 @@ _IS_EXACT = """
 """
 
 
-def trimmed(text: str) -> str:
-    """Without spaces and invisible marks at its ends."""
-    return text.strip("".join(char for char in text if char.isspace() or category(char) == "Cf"))
-
-
 def as_meant(database: Database, text: str) -> str:
     """Pasted text often has a space at an end. A name or a reference may too, so one that exists as given is kept."""
     [row] = database.rows(_IS_EXACT, {"text": to_text(text, "the search")}, needs="ledger")
-    return text if row["is_exact"] else trimmed(text)
+    return text if row["is_exact"] else trim(text)
 
 
 def receipts(database: Database, reference: str, *, limit: int, offset: int) -> list[dict[str, Any]]:

@@ -10,9 +10,9 @@ from starlette.responses import RedirectResponse, Response
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.reports import browsing, budget_details, budgets, holds
-from holdkeeper.reports.search import as_meant, receipts, trimmed
+from holdkeeper.reports.search import as_meant, receipts
 from holdkeeper.reports.story import story
-from holdkeeper.values import to_hold_id
+from holdkeeper.values import to_hold_id, trim
 from holdkeeper.web import address
 from holdkeeper.web.address import Page
 from holdkeeper.web.rendering import render
@@ -31,7 +31,7 @@ def search(request: Request, database: Database) -> Response:
     typed = address.required(request, "q")
     if database.kind() == "gateway":
         try:
-            return RedirectResponse(f"hold?id={to_hold_id(trimmed(typed))}")
+            return RedirectResponse(f"hold?id={to_hold_id(trim(typed))}")
         except InvalidInput:
             raise UnknownHold("The chain has no references, so on a gateway's database search by id.") from None
 

@@ -12,11 +12,9 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from holdkeeper.values import format_amount, format_duration, without_passwords
+from holdkeeper.values import format_amount, format_duration, printable, without_passwords
 from holdkeeper.web import address
 
-# Control characters, and those that override the direction of writing. All else is shown as it was typed.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LONGEST_UNBROKEN_AMOUNT = 14
 _HUGE_AMOUNT = 10**9
 _DIGITS = 60  # Python's usual 28 would round a sum of large amounts
@@ -40,11 +38,7 @@ def _shown(value: object) -> object:
             return _digits(value)
         case datetime():
             return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-    return _escaped(str(value))
-
-
-def _escaped(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return printable(str(value))
 
 
 def _digits(amount: Decimal) -> str:
@@ -69,7 +63,7 @@ def _percent(part: Decimal, whole: Decimal) -> str:
 
 def _sentence(text: str) -> Markup:
     """One of holdkeeper's messages, with the commands that it names set as code."""
-    parts = re.split(r"`(holdkeeper [a-z -]+)`", _escaped(without_passwords(text)))
+    parts = re.split(r"`(holdkeeper [a-z -]+)`", printable(without_passwords(text)))
     return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in enumerate(parts))
 
 

@@ -9,9 +9,9 @@ from holdkeeper.cli.budget.credit_options import Category, Priority, prepaid_bud
 from holdkeeper.cli.budget.wording import describe_change, outlook, print_balance, tell
 from holdkeeper.cli.options import SIGNED_ARGUMENTS, Json, OperatorLedger, Url, command_group, open_database
 from holdkeeper.cli.output import cell, print_fields, print_json, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.reports import credit_outlook
 from holdkeeper.reports.budgets import read_budget
+from holdkeeper.values import trim
 
 app = command_group("Credit that renews every day, week, month or year.")
 

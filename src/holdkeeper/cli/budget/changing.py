@@ -10,10 +10,10 @@ from holdkeeper.cli.budget import setting_options as options
 from holdkeeper.cli.budget.wording import changes_between, describe_change, print_balance, tell
 from holdkeeper.cli.options import Json, Note, OperatorLedger, Reference, Url
 from holdkeeper.cli.output import print_json
-from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import InvalidInput, UnknownTenant
 from holdkeeper.reports import budgets
 from holdkeeper.reports.settings import FIELDS, list_defaults, longest_prefix, mode_before_block, stored_budget
+from holdkeeper.values import trim
 
 
 def set_budget(

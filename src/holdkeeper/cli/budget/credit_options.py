@@ -7,11 +7,10 @@ from typing import Annotated
 import typer
 
 from holdkeeper.cli import pasted
-from holdkeeper.cli.pasted import trim
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput
 from holdkeeper.reports.budgets import BudgetReport, read_budget
-from holdkeeper.values import parse_duration
+from holdkeeper.values import parse_duration, trim
 
 Priority = Annotated[int | None, typer.Option(metavar="NUMBER", help="The lowest is spent first; 50 by default.")]
 Category = Annotated[str | None, typer.Option(metavar="NAME", help="What kind of credit it is, such as trial or pack.")]

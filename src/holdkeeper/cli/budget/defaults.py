@@ -8,10 +8,9 @@ from holdkeeper.cli.budget import setting_options as options
 from holdkeeper.cli.budget.wording import changes_between, describe, describe_change, tell
 from holdkeeper.cli.options import Json, OperatorLedger, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, print_table, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.reports.settings import BUILT_IN, FIELDS, Settings, list_defaults
-from holdkeeper.values import parse_duration
+from holdkeeper.values import parse_duration, trim
 
 app = command_group("Settings for every tenant whose name has a prefix.")
 

@@ -11,8 +11,8 @@ from holdkeeper.cli.budget.credit_options import Category, Priority, prepaid_bud
 from holdkeeper.cli.budget.wording import print_balance, tell
 from holdkeeper.cli.options import Json, OperatorLedger, Reference, Url
 from holdkeeper.cli.output import cell, print_json, print_table, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.model import Grant
+from holdkeeper.values import trim
 
 
 def grant(

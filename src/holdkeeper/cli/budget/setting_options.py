@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from holdkeeper.cli import pasted
-from holdkeeper.cli.pasted import trim
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput
 from holdkeeper.reports.settings import CAN_BE_UNSET, PERIODS
-from holdkeeper.values import to_amount
+from holdkeeper.values import to_amount, trim
 
 
 class Mode(StrEnum):

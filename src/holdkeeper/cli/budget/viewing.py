@@ -12,10 +12,10 @@ from holdkeeper.cli.budget.wording import FIGURES, as_row, columns_in_use, descr
 from holdkeeper.cli.holds import print_holds
 from holdkeeper.cli.options import Json, Url, day, open_database
 from holdkeeper.cli.output import cell, print_fields, print_json, print_json_pages, print_pages, say
-from holdkeeper.cli.pasted import trim
 from holdkeeper.reports import budgets
 from holdkeeper.reports.budgets import BudgetReport
 from holdkeeper.reports.credit_outlook import with_outlook
+from holdkeeper.values import trim
 
 Prefix = Annotated[str, typer.Option(help="Only budgets whose name starts with this.", show_default=False)]
 
