@@ -14,7 +14,7 @@ Mode: TypeAlias = Literal["enforce", "observe", "blocked"]
 OutcomeName: TypeAlias = Literal["kept", "released", "settled", "already_closed", "failed"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Hold:
     """Money reserved for one piece of work, as the database last saw it."""
 

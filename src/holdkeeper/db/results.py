@@ -96,24 +96,30 @@ def _moment(text: str | None) -> datetime | None:
 
 def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], Any], is_replay: bool) -> Hold:
     at, held_at, expires_at = read_time(fields["at"]), read_time(fields["held_at"]), read_time(fields["expires_at"])
-    # By position, since this is on every call's way.
-    return Hold(
-        id,
-        fields["tenant"],
-        tuple(fields["also"]),
-        fields["reference"],
-        Decimal(fields["amount"]),
-        Decimal(fields["charged"]),
-        fields["state"],
-        held_at,
-        (at - held_at).total_seconds(),
-        expires_at,
-        fields["state"] == "held" and expires_at is not None and expires_at < at,
-        read_time(fields["settled_at"]),
-        fields["refund_reason"],
-        fields["metadata"] or {},
-        is_replay,
+    # This is on every call's way, and a frozen class's own __init__ takes four times as long.
+    hold = object.__new__(Hold)
+    object.__setattr__(
+        hold,
+        "__dict__",
+        {
+            "id": id,
+            "tenant": fields["tenant"],
+            "also": tuple(fields["also"]),
+            "reference": fields["reference"],
+            "amount": Decimal(fields["amount"]),
+            "charged": Decimal(fields["charged"]),
+            "state": fields["state"],
+            "held_at": held_at,
+            "age_seconds": (at - held_at).total_seconds(),
+            "expires_at": expires_at,
+            "lapsed": fields["state"] == "held" and expires_at is not None and expires_at < at,
+            "settled_at": read_time(fields["settled_at"]),
+            "refund_reason": fields["refund_reason"],
+            "metadata": fields["metadata"] or {},
+            "replayed": is_replay,
+        },
     )
+    return hold
 
 
 def balance_from(result: Result) -> Balance:

@@ -33,6 +33,7 @@ _INTERRUPTED_SECONDS = 0.25  # how long a call that a signal interrupted may sti
 
 _SUBMIT = f"CALL holdkeeper.submit($1, $2, $3, {schema.VERSION}, $4)".encode()
 _PREPARED = b"holdkeeper_submit"
+_decode = json.JSONDecoder().raw_decode
 
 # Some proxies pass no cancel on, so a wait for a locked table must end by itself. The caller then tries again.
 _LIMIT_LOCK_WAIT = "SET LOCAL lock_timeout = '2s'; "
@@ -145,7 +146,7 @@ class Session:
             raise
         if not reply or reply.status != ExecStatus.TUPLES_OK:
             raise psycopg.errors.error_from_result(reply) if reply else psycopg.OperationalError("no reply")
-        answers: list[dict[str, Any]] = json.loads((reply.get_value(0, 0) or b"").decode())
+        answers: list[dict[str, Any]] = _decode((reply.get_value(0, 0) or b"").decode())[0]
         return answers
 
     def _await_reply(self, timeout: float | None) -> PGresult | None:

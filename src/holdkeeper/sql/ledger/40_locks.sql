@@ -11,11 +11,16 @@ INSERT INTO holdkeeper.turn (queue) SELECT generate_series(0, 1023) ON CONFLICT 
 CREATE OR REPLACE FUNCTION holdkeeper.queue_of(name text) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$ SELECT hashtext(name) & 1023 $$;
 
+-- A quicker way to the front, for when the queue is empty. Whoever comes meanwhile waits for this lock first.
+CREATE OR REPLACE FUNCTION holdkeeper.skips_queue(name text) RETURNS boolean
+LANGUAGE sql AS $$ SELECT pg_try_advisory_xact_lock(1752132710, holdkeeper.queue_of(name)) $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.wait_for_turn(names text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(names) = 1 THEN
-        PERFORM FROM holdkeeper.turn WHERE queue = holdkeeper.queue_of(names[1]) FOR UPDATE;
+        PERFORM pg_advisory_xact_lock_shared(1752132710, queue)  -- see skips_queue()
+        FROM holdkeeper.turn WHERE queue = holdkeeper.queue_of(names[1]) FOR UPDATE;
     ELSE
         PERFORM FROM holdkeeper.turn WHERE queue = ANY (ARRAY(SELECT holdkeeper.queue_of(unnest(names))))
         ORDER BY queue FOR UPDATE;

@@ -35,7 +35,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF cardinality(names) = 1 THEN
-        ignored := takes_turn AND holdkeeper.wait_for_turn(names);
+        ignored := takes_turn AND (holdkeeper.skips_queue(names[1]) OR holdkeeper.wait_for_turn(names));
         SELECT * INTO budget FROM holdkeeper.budget WHERE tenant_id = names[1] FOR NO KEY UPDATE SKIP LOCKED;
         at := holdkeeper.clock();
         IF (holdkeeper.is_plain(budget) AND holdkeeper.needs_no_upkeep(budget, at)) IS NOT TRUE THEN
