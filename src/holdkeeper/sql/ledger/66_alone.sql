@@ -36,12 +36,13 @@ BEGIN
         RETURN NULL;
     ELSIF cardinality(names) = 1 THEN
         ignored := takes_turn AND (holdkeeper.skips_queue(names[1]) OR holdkeeper.wait_for_turn(names));
-        SELECT * INTO budget FROM holdkeeper.budget WHERE tenant_id = names[1] FOR NO KEY UPDATE SKIP LOCKED;
+        SELECT ARRAY[stored] INTO budgets FROM holdkeeper.budget stored WHERE tenant_id = names[1]
+        FOR NO KEY UPDATE SKIP LOCKED;
         at := holdkeeper.clock();
+        budget := budgets[1];
         IF (holdkeeper.is_plain(budget) AND holdkeeper.needs_no_upkeep(budget, at)) IS NOT TRUE THEN
             RETURN NULL;
         END IF;
-        budgets := ARRAY[budget];
     ELSE
         IF is_reserve THEN
             names := holdkeeper.merged(names[:1], holdkeeper.with_links(holdkeeper.merged('{}', names[2:])));
