@@ -18,9 +18,9 @@ DECLARE
     -- These run with the caller's. A tick calls them.
     for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, had_chance_to_renew, budgets_of,
         counts_against_credit}';
-    -- These commit, so they run with the caller's.
-    procedures CONSTANT text[] := '{submit, flush, commit_durably, commit_result, commit_reserve, commit_heartbeat, commit_progress,
-        commit_resize, commit_settle, commit_release}';
+    -- These commit, or prepare a commit, so they run with the caller's.
+    procedures CONSTANT text[] := '{submit, flush, commit_durably, commit_result, commit_reserve, commit_heartbeat,
+        commit_progress, commit_resize, commit_settle, commit_release}';
     -- These run with the caller's, and change nothing. The views call them.
     for_reading CONSTANT text[] :=
         '{clock, reserved, net_cost, is_covered, local_day, available, room, in_period, day_start, reach,
