@@ -145,15 +145,19 @@ def test_a_hold_inserted_by_hand_keeps_only_credit_that_lapses_after_it(ledger, 
     assert figures(ledger, "acct") == (0, 40, -30)
 
 
-def test_a_hold_from_before_its_budget_was_prepaid_keeps_credit_too(ledger):
-    hold = ledger.reserve("acme", 40, ttl=None)
+@pytest.mark.parametrize(("is_swept", "expected"), [(False, (40, 5, 0, 5)), (True, (0, 45, 0, 5))])
+def test_a_hold_from_before_its_budget_was_prepaid_keeps_credit_too(ledger, url, is_swept, expected):
+    hold = ledger.reserve("acme", 40, ttl=20 * DAY)
     ledger.delete_budget("acme")
     ledger.set_budget("acme", prepaid=True)
     ledger.grant("acme", 50, reference="trial", expires=DAY)
     ledger.reserve("acme", 5, ttl=None)
     set_clock(ledger, day(1))
+    catch_up(url)
+    if is_swept:
+        expire(ledger, hold)
     ledger.settle(hold.id, 40)
-    assert parts(ledger, "acme") == {"trial": (40, 5, 0, 5)}
+    assert parts(ledger, "acme") == {"trial": expected}
 
 
 @pytest.mark.parametrize("first", ["settle", "expiry"])

@@ -16,8 +16,7 @@ DECLARE
     -- These run with the caller's rights, and with the same settings as their copies above.
     sweep_steps CONSTANT text[] := '{choose_lapsed, expire_hold, outdated_failures, count_lapsed}';
     -- These run with the caller's. A tick calls them.
-    for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, had_chance_to_renew, budgets_of,
-        counts_against_credit}';
+    for_ticks CONSTANT text[] := '{sweep, try_expiry, is_due, had_chance_to_renew, budgets_of}';
     -- These commit, or prepare a commit, so they run with the caller's.
     procedures CONSTANT text[] := '{submit, flush, commit_durably, commit_result, commit_reserve, commit_heartbeat,
         commit_progress, commit_resize, commit_settle, commit_release}';

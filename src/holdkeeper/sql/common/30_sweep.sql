@@ -45,13 +45,11 @@ CREATE OR REPLACE FUNCTION holdkeeper.expire_hold(hold_id uuid, tick_id text, re
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     change holdkeeper.change;
-    has_credit boolean;
     at timestamptz;
     ignored text;
 BEGIN
-    SELECT hold.expires_at, -holdkeeper.reserved(hold), holdkeeper.budgets_of(hold),
-           holdkeeper.counts_against_credit(hold)
-    INTO change.expires_at, change.held_change, change.budgets, has_credit
+    SELECT hold.expires_at, -holdkeeper.reserved(hold), holdkeeper.budgets_of(hold)
+    INTO change.expires_at, change.held_change, change.budgets
     FROM @holds@ hold, (SELECT ARRAY(SELECT prefix FROM holdkeeper.policy) AS prefixes) cover
     -- IS TRUE keeps the planner on the primary key, even when stale statistics make a partial index look empty.
     WHERE hold.id = hold_id AND (hold.state = 'held') IS TRUE
@@ -65,7 +63,7 @@ BEGIN
     change.kind := 'hold_expired';
     change.hold_id := hold_id;
     change.tick_id := tick_id;
-    ignored := holdkeeper.post_expiry(change, has_credit, at);
+    ignored := holdkeeper.post_expiry(change, at);
 
     -- A host's trigger may name its tables without a schema. The path is put back when this function returns.
     ignored := set_config('search_path', $path$pg_catalog, @host@, pg_temp$path$, true);

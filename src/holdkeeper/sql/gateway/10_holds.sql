@@ -13,12 +13,9 @@ RETURNS boolean LANGUAGE sql IMMUTABLE AS $$ SELECT true $$;  -- its holds are n
 CREATE OR REPLACE FUNCTION holdkeeper.is_covered(hold anyelement, prefixes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT false $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.counts_against_credit(hold anyelement) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT false $$;
-
 -- The gateway keeps its own totals, so an expiry is only recorded.
-CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, is_on_credit boolean, at timestamptz)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at timestamptz) RETURNS boolean
+LANGUAGE plpgsql AS $$
 BEGIN
     IF has_table_privilege('holdkeeper.audit_pending'::regclass, 'INSERT') THEN
         RETURN holdkeeper.record_change(change, at);

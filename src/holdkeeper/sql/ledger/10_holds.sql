@@ -11,9 +11,6 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT greatest(hold.charged - hold.given_back, 0) 
 CREATE OR REPLACE FUNCTION holdkeeper.budgets_of(hold holdkeeper.hold) RETURNS text[]
 LANGUAGE sql IMMUTABLE AS $$ SELECT array_prepend(hold.tenant_id, hold.also) $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.counts_against_credit(hold holdkeeper.hold) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$ SELECT hold.is_on_credit $$;
-
 -- Whether its worker could have renewed its lease in time. A daemon overlooks stalls of up to 2 s, which can lapse a
 -- very short lease, so that gets as long again.
 CREATE OR REPLACE FUNCTION holdkeeper.had_chance_to_renew(hold holdkeeper.hold, renewable_before timestamptz)

@@ -38,21 +38,23 @@ END $$;
 
 -- An expiry charges nothing, so it needs only the first step of posted(). The sweeper has the hold locked already, so
 -- it must not wait for a budget: one that is locked raises HK001.
-CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, is_on_credit boolean, at timestamptz)
-RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.post_expiry(change holdkeeper.change, at timestamptz) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
     name text;
+    has_prepaid boolean := false;  -- the hold's `is_on_credit` would miss one that is older than its budget's credit
 BEGIN
     FOREACH name IN ARRAY change.budgets LOOP
         UPDATE holdkeeper.budget SET held = holdkeeper.held_after(budget, change)
         WHERE tenant_id = (
-            SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED);
+            SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = name FOR NO KEY UPDATE SKIP LOCKED)
+        RETURNING prepaid OR has_prepaid INTO has_prepaid;
         CONTINUE WHEN FOUND;
         -- A hold that was edited by hand may name a budget that does not exist.
         IF EXISTS (SELECT FROM holdkeeper.budget WHERE tenant_id = name) THEN
             RAISE EXCEPTION 'budget is locked' USING ERRCODE = 'HK001', DETAIL = name;
         END IF;
     END LOOP;
-    RETURN CASE WHEN is_on_credit THEN holdkeeper.post_expiry_to_credit(change, at)
+    RETURN CASE WHEN has_prepaid THEN holdkeeper.post_expiry_to_credit(change, at)
                 ELSE holdkeeper.record_change(change, at) END;
 END $$;
