@@ -45,3 +45,15 @@ def test_the_daemon_makes_the_events_of_idle_accounts_under_granted_roles(postgr
         assert sorted(events(site.app)) == sorted(("credit.low", tenant) for tenant in accounts)
         assert ledger.end_grant("acct:0", ledger.grants("acct:0")[-1].reference).available == 2
         assert problems(site.app) == []
+
+
+def test_row_level_security_on_holds_changes_no_figure_of_credit(postgres):
+    with Site(postgres).grant() as site, Ledger(site.owner) as owner, Ledger(site.app) as ledger:
+        sql(site.owner, "ALTER TABLE holdkeeper.hold ENABLE ROW LEVEL SECURITY")
+        set_clock(owner, START)
+        ledger.set_budget("acct", prepaid=True)
+        ledger.grant("acct", 50, reference="trial", expires=DAY)
+        ledger.reserve("acct", 40, ttl=None)
+        set_clock(owner, day(1))
+        assert sql(site.app, "SELECT FROM holdkeeper.hold") == []
+        assert (ledger.budgets()[0].balance.available, parts(ledger)) == (0, {"trial": (0, 10, 0, 40)})

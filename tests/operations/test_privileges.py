@@ -24,6 +24,7 @@ FOR_BOTH = {
     "apply_verdicts",
     "try_verdicts",
     "write_to_log",
+    "claims_on",
 }
 FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget"}
 FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}

@@ -5,7 +5,7 @@ DO $$
 DECLARE
     -- These run with the owner's rights.
     for_both CONSTANT text[] := '{seal, needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, balance,
-        balance_of, apply_verdicts, try_verdicts, write_to_log}';
+        balance_of, apply_verdicts, try_verdicts, write_to_log, claims_on}';
     for_apps CONSTANT text[] :=
         '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
@@ -29,7 +29,7 @@ DECLARE
         count_lapsed, resets_at, warn_at_once, granted_cap, with_spend_summed, has_current_totals, needs_resolving,
         to_number, priority_in, allowance_prefix, new_move, new_grant, has_had_credit, account_of, lots_of, share_of,
         side_by_side, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
-        open_holds, claims_on, kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
+        kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
         unstored_credit, due_moves, grants_of, allowance_record}';
     for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,
         utc_day, has_prefix, grant_names, credit_entries, charge_entries, nearest_charge_times, balance_before,

@@ -86,7 +86,7 @@ BEGIN
                  WHERE state = 'held' AND budget.tenant_id = ANY (tenant_id || also) AND id <> ALL (uncounted));
 END $$;
 
--- The oldest first.
+-- The oldest first. It has the owner's rights, so that row-level security on holds changes no reader's figures.
 CREATE OR REPLACE FUNCTION holdkeeper.claims_on(budget holdkeeper.budget, uncounted uuid[]) RETURNS holdkeeper.claim[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
