@@ -2,7 +2,7 @@
 
 import pytest
 from support import sql
-from support.books import figures, spend
+from support.books import figures, problems, spend
 from support.credit import DAY, START, available_at, catch_up, day, parts
 from support.limits import events, sync
 
@@ -97,6 +97,19 @@ def test_a_deleted_budgets_stopped_allowance_leaves_the_daemon_nothing(ledger, u
     ledger.delete_budget("acct")
     set_clock(ledger, day(2))
     assert catch_up(url) == 0
+
+
+def test_check_passes_a_budget_made_again_with_a_shorter_allowance(ledger, url):
+    ledger.set_allowance("acct", 10, every="year", rollover=10)
+    set_clock(ledger, day(365))
+    hold = spend(ledger, 20, "acct")
+    ledger.set_allowance("acct", None)
+    ledger.delete_budget("acct")
+    ledger.set_budget("acct", prepaid=True)
+    ledger.set_allowance("acct", 1, every="month")
+    assert problems(url) == []
+    ledger.refund(hold.id)
+    assert (ledger.balance("acct").available, problems(url)) == (21, [])
 
 
 def test_a_follower_is_deleted_when_idle_only_once_its_credit_has_gone(ledger, url):

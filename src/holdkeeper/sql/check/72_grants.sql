@@ -45,13 +45,14 @@ SELECT tenant_id, format('has grant %s overdrawn', number) FROM compared
 WHERE (stored).live < 0 OR CASE WHEN number = 0 THEN (stored).used > 0 ELSE (stored).used < 0 END
 UNION ALL
 SELECT tenant_id, format('has grant %s on other terms than its audit records give it', number)
-FROM (SELECT * FROM compared WHERE number > 0) granted LEFT JOIN holdkeeper.credit_account account USING (tenant_id)
+FROM (SELECT *, (stored).expires_at FROM compared WHERE number > 0) granted
+LEFT JOIN (SELECT DISTINCT tenant_id, expires_at, true AS ends_a_period FROM holdkeeper.credit_move
+           WHERE kind = 'renewed') periods USING (tenant_id, expires_at)
 WHERE ((stored).granted_at, (stored).is_renewal, (stored).priority)
       IS DISTINCT FROM ((moved).granted_at, (moved).is_renewal, coalesce(recorded_priority, 50))
-   OR CASE WHEN (moved).is_renewal AND (moved).ended_at IS NULL  -- a rollover moves its expiry to the next renewal
-           THEN (stored).expires_at IS NULL OR (stored).expires_at < (moved).first_expiry
-                OR ((stored).live > 0 AND (stored).expires_at NOT IN ((moved).first_expiry, account.renews_at))
-           ELSE (stored).expires_at IS DISTINCT FROM coalesce((moved).ended_at, (moved).first_expiry) END
+   OR CASE WHEN (moved).is_renewal AND (moved).ended_at IS NULL  -- a rollover moves its expiry to a later renewal
+           THEN ends_a_period IS NULL OR expires_at < (moved).first_expiry
+           ELSE expires_at IS DISTINCT FROM coalesce((moved).ended_at, (moved).first_expiry) END
 UNION ALL
 SELECT tenant_id, format('has grant %s under a reference that it was not made with', number)
 FROM holdkeeper.credit_grant stored WHERE number > 0 AND NOT is_renewal AND NOT EXISTS (

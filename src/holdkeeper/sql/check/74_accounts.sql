@@ -6,7 +6,8 @@ WITH moved AS (
                     ELSE 0 END) AS cap,
            sum(CASE WHEN kind = 'used' THEN amount ELSE 0 END) AS used,
            sum(CASE kind WHEN 'debited' THEN amount WHEN 'taken_back' THEN -amount ELSE 0 END) AS to_take_back,
-           max(grant_number) AS last_grant, max(expires_at) FILTER (WHERE kind = 'renewed') AS renewed_until
+           max(grant_number) AS last_grant,
+           (array_agg(expires_at ORDER BY id DESC) FILTER (WHERE kind = 'renewed'))[1] AS renewed_until
     FROM holdkeeper.credit_move GROUP BY tenant_id
 ), allowed AS (
     SELECT DISTINCT ON (tenant) tenant COLLATE "C" AS tenant_id, credit AS recorded FROM holdkeeper.records
