@@ -140,15 +140,17 @@ def test_the_same_grant_is_a_replay_even_after_its_expiry_and_other_terms_are_a_
     assert ledger.grant("acct", "5.0", reference="duration", expires=86_400, category="trial", priority=50).replayed
     assert ledger.grant("acct", 5, reference="time", expires=day(1).astimezone(timezone(timedelta(hours=9)))).replayed
     assert ledger.grant("acct", 5, reference="plain", priority=50).replayed
-    for reference, terms in [
-        ("duration", {"expires": 2 * DAY, "category": "trial"}),
-        ("duration", {"expires": DAY}),
-        ("time", {"expires": day(9)}),
-        ("time", {}),
-        ("plain", {"priority": 1}),
+    for reference, amount, terms, difference in [
+        ("duration", 5, {"expires": 2 * DAY, "category": "trial"}, "expires 86400 seconds, not 172800 seconds"),
+        ("duration", 5, {"expires": DAY}, 'category "trial", not none'),
+        ("time", 5, {"expires": day(9)}, "expires 2026-01-02T12:00:00Z, not 2026-01-10T12:00:00Z"),
+        ("time", 5, {}, "expires 2026-01-02T12:00:00Z, not none"),
+        ("plain", 5, {"priority": 1}, "priority 50, not 1"),
+        ("plain", "6.50", {}, "amount 5, not 6.5"),
     ]:
-        with pytest.raises(Conflict, match=reference):
-            ledger.grant("acct", 5, reference=reference, **terms)
+        with pytest.raises(Conflict) as conflict:
+            ledger.grant("acct", amount, reference=reference, **terms)
+        assert str(conflict.value) == f'Reference "{reference}" already names another grant, with {difference}.'
     assert figures(ledger, "acct") == (0, 0, 5)
 
 
@@ -161,6 +163,8 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(ledger, url):
         ("expires", "acct", 5, {"expires": 0}),
         ("expires", "acct", 5, {"expires": -DAY}),
         ("expires", "acct", 5, {"expires": 1e300}),
+        ("not a Unix timestamp", "acct", 5, {"expires": day(14).timestamp()}),
+        ("at most 30 years", "acct", 5, {"expires": 10_958 * DAY + timedelta(seconds=1)}),
         ("expires", "acct", 5, {"expires": "soon"}),
         ("expires", "acct", 5, {"expires": datetime.max.replace(tzinfo=UTC)}),
         ("priority", "acct", 5, {"priority": 1.5}),
@@ -194,6 +198,12 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(ledger, url):
     with pytest.raises(UnknownTenant):
         ledger.grants("nobody")
     assert (ledger.grants("acct"), ledger.grants("acme"), audit_kinds(url, "acct")) == ([], [], ["budget_set"])
+
+
+def test_a_duration_can_be_30_years_and_a_time_later_still(ledger):
+    ledger.grant("acct", 1, expires=10_958 * DAY)
+    ledger.grant("acct", 1, expires=START.replace(year=2500))
+    assert [grant.expires_at.year for grant in ledger.grants("acct")] == [2056, 2500]
 
 
 def test_malformed_terms_spoil_no_other_call_of_their_batch(connect):

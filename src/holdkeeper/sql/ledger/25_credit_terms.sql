@@ -68,6 +68,16 @@ LANGUAGE sql STABLE AS $$
         'rollover', holdkeeper.amount_json(coalesce(nullif(terms -> 'rollover', 'null'), '0')))) END
 $$;
 
+-- One of a grant's terms, for a message.
+CREATE OR REPLACE FUNCTION holdkeeper.term_text(terms jsonb, term text) RETURNS text
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(CASE
+        WHEN term = 'priority' THEN holdkeeper.priority_in(terms)::text
+        WHEN term = 'category' THEN (terms -> term)::text
+        WHEN jsonb_typeof(terms -> term) = 'number' THEN trim_scale((terms -> term)::numeric) || ' seconds'
+        ELSE terms ->> term END, 'none')
+$$;
+
 -- When a grant with these terms expires, if it is made at `at`. NULL is never.
 CREATE OR REPLACE FUNCTION holdkeeper.expiry_in(terms jsonb, at timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE AS $$

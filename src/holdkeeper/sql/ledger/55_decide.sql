@@ -140,17 +140,23 @@ CREATE OR REPLACE FUNCTION holdkeeper.answer_if_repeated(
     call holdkeeper.call, hold holdkeeper.hold, own_budget holdkeeper.budget, at timestamptz
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    is_same CONSTANT boolean := (
-        SELECT (hold_id, amount) IS NOT DISTINCT FROM (call.hold_id, call.amount)
-           AND coalesce(also, '{}') @> coalesce(call.also, '{}') AND coalesce(also, '{}') <@ coalesce(call.also, '{}')
-           AND (op <> 'grant' OR holdkeeper.has_same_terms(call))
-        FROM holdkeeper.receipt
-        WHERE (reference, tenant_id, op) = (call.reference, own_budget.tenant_id, call.op));
+    difference text;
 BEGIN
-    RETURN CASE is_same
-        WHEN true THEN holdkeeper.answer('replayed', hold, at, NULL, holdkeeper.balance_json(own_budget))
-        WHEN false THEN holdkeeper.answer(
-            'conflict', hold, at, format('Reference %s already names another %s.', to_json(call.reference), call.op),
+    SELECT CASE
+        WHEN hold_id IS DISTINCT FROM call.hold_id THEN format('of hold %s', hold_id)
+        WHEN amount IS DISTINCT FROM call.amount
+            THEN format('with amount %s, not %s', coalesce(amount::text, 'none'), coalesce(call.amount::text, 'none'))
+        WHEN NOT (coalesce(also, '{}') @> coalesce(call.also, '{}')
+                  AND coalesce(also, '{}') <@ coalesce(call.also, '{}')) THEN 'against other budgets'
+        WHEN op = 'grant' THEN holdkeeper.terms_difference(call) END
+    INTO difference FROM holdkeeper.receipt
+    WHERE (reference, tenant_id, op) = (call.reference, own_budget.tenant_id, call.op);
+    RETURN CASE
+        WHEN NOT FOUND THEN NULL
+        WHEN difference IS NULL THEN holdkeeper.answer('replayed', hold, at, NULL, holdkeeper.balance_json(own_budget))
+        ELSE holdkeeper.answer(
+            'conflict', hold, at,
+            format('Reference %s already names another %s, %s.', to_json(call.reference), call.op, difference),
             holdkeeper.balance_json(own_budget))
     END;
 END $$;

@@ -50,12 +50,18 @@ BEGIN
             WHERE ARRAY[tenant_id, reference] = ARRAY[tenant, named] COLLATE "C" LIMIT 1);
 END $$;
 
--- For a grant whose reference and amount are those of an earlier one.
-CREATE OR REPLACE FUNCTION holdkeeper.has_same_terms(call holdkeeper.call) RETURNS boolean
-LANGUAGE sql STABLE AS $$
-    SELECT holdkeeper.grant_terms(call.terms)
-         = coalesce((holdkeeper.find_grant(call.tenant, call.reference)).terms, '{}')
-$$;
+-- How a grant's terms differ from those of the earlier one with its reference, or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.terms_difference(call holdkeeper.call) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    earlier CONSTANT jsonb := (holdkeeper.find_grant(call.tenant, call.reference)).terms;
+    given CONSTANT jsonb := holdkeeper.grant_terms(call.terms);
+BEGIN
+    RETURN (SELECT format('with %s %s, not %s', term, holdkeeper.term_text(earlier, term),
+                          holdkeeper.term_text(given, term))
+            FROM unnest('{expires, priority, category}'::text[]) term
+            WHERE earlier -> term IS DISTINCT FROM given -> term LIMIT 1);
+END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.credit_answer(status text, budget holdkeeper.budget) RETURNS json
 LANGUAGE sql STABLE AS $$ SELECT json_build_object('status', status, 'balance', holdkeeper.balance_json(budget)) $$;
@@ -99,6 +105,15 @@ BEGIN
     RETURN number;
 END $$;
 
+-- Whether an allowance that has begun would renew as it does if it had this `start`. One after its next renewal would
+-- mean a pause.
+CREATE OR REPLACE FUNCTION holdkeeper.is_on_schedule(account holdkeeper.credit_account, start timestamptz)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT start IS NULL OR start <= account.renews_at AND start IN (
+        account.starts_at, account.renews_at,
+        holdkeeper.anniversary(account, holdkeeper.last_anniversary(account, start)) AT TIME ZONE account.timezone)
+$$;
+
 -- The account with an allowance that has granted nothing yet. If `start` has passed, the running period is due at once.
 CREATE OR REPLACE FUNCTION holdkeeper.with_start(
     INOUT account holdkeeper.credit_account, start timestamptz, at timestamptz
@@ -131,12 +146,10 @@ BEGIN
     IF old.renews_at IS NULL OR old.renewal = 0 THEN
         new := holdkeeper.with_start(
             new, coalesce(start, CASE WHEN old.renews_at IS NULL THEN at END, old.starts_at), at);
-    ELSIF new.allowance IS NOT NULL AND start NOT IN (
-        old.starts_at, holdkeeper.anniversary(old, holdkeeper.last_anniversary(old, start)) AT TIME ZONE old.timezone)
-    THEN
+    ELSIF new.allowance IS NOT NULL AND NOT holdkeeper.is_on_schedule(old, start) THEN
         RETURN holdkeeper.refusal('conflict', format(
             'Budget %s has an allowance that runs until %s, and its start cannot move; leave start out, or stop the '
-            'allowance and set another from then on.', call -> 'tenant', holdkeeper.time_text(old.renews_at)));
+            'allowance and set another after that time.', call -> 'tenant', holdkeeper.time_text(old.renews_at)));
     END IF;
     -- Also when nothing changes, so that a late retry cannot undo a later call.
     INSERT INTO holdkeeper.receipt (op, tenant_id, reference, at)
