@@ -184,7 +184,7 @@ def test_a_narrow_terminal_breaks_no_id_name_or_amount(ledger, url, columns, hea
 @pytest.mark.parametrize(
     ("code", "said", "command"),
     [
-        (1, "holdkeeper budget set", ["budget", "show", "nobody"]),
+        (1, 'no budget "nobody"; create it', ["budget", "show", "nobody"]),
         (2, "--cap AMOUNT, --cap unlimited or --prepaid", ["budget", "set", "new"]),
         (2, "actual must not be negative", ["holds", "settle", "0" * 32, "-1"]),
         (1, "There is no hold", ["holds", "release", "0" * 32]),

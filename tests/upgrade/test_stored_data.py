@@ -140,7 +140,9 @@ def test_prepaid_credit_becomes_grants_that_never_expire(site, ledger):
 def test_credit_that_an_old_hold_kept_expires_when_the_hold_is_swept(site, ledger):
     ledger.end_grant("wallet", "invoice-1")
     assert parts(ledger, "wallet")["invoice-1"][3] == 4
-    sql(site.admin, "UPDATE holdkeeper.hold SET expires_at = '2020-01-01' WHERE tenant_id = 'wallet' AND state = 'held'")
+    sql(
+        site.admin, "UPDATE holdkeeper.hold SET expires_at = '2020-01-01' WHERE tenant_id = 'wallet' AND state = 'held'"
+    )
     with Ledger(site.owner) as owner:
         sql(site.admin, "DELETE FROM holdkeeper.policy")
         owner.run_tick()
