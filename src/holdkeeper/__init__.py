@@ -17,6 +17,7 @@ from holdkeeper.errors import (
     UnknownTenant,
 )
 from holdkeeper.model import (
+    Allowance,
     Balance,
     Budget,
     Credits,
@@ -34,6 +35,7 @@ from holdkeeper.model import (
 )
 
 __all__ = [
+    "Allowance",
     "AsyncHoldBlock",
     "AsyncLedger",
     "Balance",

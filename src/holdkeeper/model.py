@@ -83,6 +83,18 @@ class Grant:
 
 
 @dataclass(frozen=True, slots=True)
+class Allowance:
+    """The terms of a prepaid budget's next renewal, as `set_allowance` takes them."""
+
+    amount: Decimal
+    every: Every
+    rollover: Decimal
+    start: datetime
+    category: str | None
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
 class Spend:
     """The sum and the number of the charges under one key. The key is None for those that lack a metadata key."""
 

@@ -116,6 +116,13 @@ def test_show_says_what_really_expires_next_also_through_a_link(budget, ledger, 
     assert (shown["allowance"]["amount"], shown["resets_at"]) == ("100", "2026-02-28T12:00:00Z")
 
 
+def test_show_finds_an_expiry_that_is_years_away(budget, ledger):
+    ledger.grant("acct", 5, expires=utc("2500-01-01 00:00"))
+    assert "5 of its credit expires at 2500-01-01T00:00:00Z" in budget("show acct")[1]
+    ledger.set_allowance("acct", 10, rollover=240)
+    assert "10 of its credit expires at 2028-02-29T12:00:00Z" in budget("show acct")[1]
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [

@@ -1,14 +1,15 @@
 """Allowances: anniversaries, rollover, and changes of plan."""
 
 import json
-from datetime import timedelta
+from dataclasses import asdict
+from datetime import UTC, timedelta
 
 import pytest
 from support import sql
 from support.books import spend, utc
 from support.credit import DAY, MICROSECOND, START, available_at, day, moves, parts
 
-from holdkeeper import Conflict
+from holdkeeper import Allowance, Conflict, UnknownTenant
 from holdkeeper.testing import set_clock
 
 pytestmark = pytest.mark.usefixtures("acct")
@@ -99,6 +100,20 @@ def test_a_change_applies_from_the_next_renewal(ledger):
     assert [(grant.category, grant.priority) for grant in ledger.grants("acct")] == [(None, 50), ("small", 9)]
 
 
+def test_its_terms_are_read_as_they_are_set(ledger, connect):
+    assert ledger.allowance("acct") is ledger.allowance("acme") is None
+    with pytest.raises(UnknownTenant):
+        ledger.allowance("nobody")
+    ledger.set_allowance("acct", 100)
+    ledger.set_allowance("acct", "0.5", every="week", rollover=2, category="plan", priority=7)
+    set_clock(ledger, day(50))
+    terms = ledger.using(connect(options="-c timezone=Asia/Tokyo")).allowance("acct")
+    assert (terms, terms.start.tzinfo) == (Allowance(0.5, "week", 2, START, "plan", 7), UTC)
+    assert ledger.set_allowance("acct", **asdict(terms)).replayed
+    ledger.set_allowance("acct", None)
+    assert ledger.allowance("acct") is None
+
+
 def test_none_stops_it_at_the_next_renewal_with_nothing_carried(ledger):
     ledger.set_allowance("acct", 100, rollover=500)
     assert ledger.set_allowance("acct", None).resets_at is None
@@ -114,10 +129,11 @@ def test_none_stops_it_at_the_next_renewal_with_nothing_carried(ledger):
 def test_the_same_terms_change_nothing_and_the_start_cannot_move(ledger, url):
     ledger.set_allowance("acct", 100, start=START)
     set_clock(ledger, day(40))
-    for start in (None, START, month(2), month(7)):
+    for start in (None, START, month(2), month(3)):
         assert ledger.set_allowance("acct", "100.0", start=start, priority=50).replayed
-    with pytest.raises(Conflict, match="start cannot move"):
-        ledger.set_allowance("acct", 200, start=day(40))
+    for start in (day(40), month(4)):  # the second asks for a pause, and must not be granted March
+        with pytest.raises(Conflict, match="start cannot move"):
+            ledger.set_allowance("acct", 200, start=start)
     assert sql(url, "SELECT count(*) FROM holdkeeper.records WHERE kind = 'allowance_set'") == [(1,)]
     assert available_at(ledger, month(3)) == 100
 

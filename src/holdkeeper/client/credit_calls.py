@@ -1,13 +1,15 @@
 """The calls on credit. They prepare arguments and read results; every rule is the database's."""
 
 from datetime import date, datetime
+from typing import Any
 
 from holdkeeper.client.budget_calls import BudgetCalls
 from holdkeeper.client.steps import Query, Steps, operation
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import GRANT_COLUMNS, balance_from, grant_from_view
 from holdkeeper.errors import InvalidInput
-from holdkeeper.model import Amount, Balance, Duration, Every, Grant
+from holdkeeper.model import Allowance, Amount, Balance, Duration, Every, Grant
+from holdkeeper.reports.credit_outlook import ALLOWANCE_QUERY, allowance_from
 from holdkeeper.values import to_amount, to_optional_text, to_seconds, to_text
 
 
@@ -68,10 +70,19 @@ class CreditCalls(BudgetCalls):
     def grants(self, tenant: str) -> Steps[list[Grant]]:
         """All the credit that a budget has been granted, as it is now, the oldest first."""
         query = f"SELECT {GRANT_COLUMNS} FROM holdkeeper.grants WHERE tenant = %s ORDER BY number"
-        rows = yield Query(query, [to_text(tenant, "tenant")])
+        return [grant_from_view(row) for row in (yield from self._rows_of_budget(query, tenant))]
+
+    @operation
+    def allowance(self, tenant: str) -> Steps[Allowance | None]:
+        """The terms of its next renewal, which is at its balance's `resets_at`. None if it has none, or is stopped."""
+        rows = yield from self._rows_of_budget(ALLOWANCE_QUERY, tenant)
+        return allowance_from(rows[0]) if rows else None
+
+    def _rows_of_budget(self, query: str, tenant: str) -> Steps[list[dict[str, Any]]]:
+        rows: list[dict[str, Any]] = yield Query(query, [to_text(tenant, "tenant")])
         if not rows:
             yield from BudgetCalls.balance.steps(self, tenant)  # raises for an unknown tenant
-        return [grant_from_view(row) for row in rows]
+        return rows
 
 
 def _shared_terms(priority: object, category: object) -> dict[str, object]:

@@ -1,7 +1,8 @@
 """`budget allowance set | show | stop`."""
 
+from dataclasses import asdict
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,6 +10,7 @@ from holdkeeper.cli.budget.credit_options import Category, Priority, prepaid_bud
 from holdkeeper.cli.budget.wording import describe_change, outlook, print_balance, tell
 from holdkeeper.cli.options import SIGNED_ARGUMENTS, Json, OperatorLedger, Url, command_group, open_database
 from holdkeeper.cli.output import cell, print_fields, print_json, say
+from holdkeeper.model import Allowance
 from holdkeeper.reports import credit_outlook
 from holdkeeper.reports.budgets import read_budget
 from holdkeeper.values import trim
@@ -42,7 +44,7 @@ def set_allowance(
     starts_at = None if start is None else to_start(start)
     with OperatorLedger(url) as ledger:
         tenant = prepaid_budget(ledger.database, tenant)["tenant"]
-        before = credit_outlook.allowance(ledger.database, tenant)
+        before = ledger.allowance(tenant)
         balance = ledger.set_allowance(
             tenant,
             trim(amount),
@@ -59,11 +61,13 @@ def set_allowance(
     print_balance(tenant, balance, as_json, if_replayed="The allowance had these terms already")
 
 
-def _describe_set(tenant: str, before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
+def _describe_set(tenant: str, before: Allowance | None, after: Allowance | None) -> str:
     if before is None or after is None:
         return f"Set the allowance of {tenant!r}."
-    changed = [term for term in after if before[term] != after[term]]
-    changes = [f"{term} from {_in_words(before[term])} to {_in_words(after[term])}" for term in changed]
+    old, new = asdict(before), asdict(after)
+    changes = [
+        f"{term} from {_in_words(old[term])} to {_in_words(new[term])}" for term in new if old[term] != new[term]
+    ]
     return describe_change(f"allowance of {tenant!r} from its next renewal", changes)
 
 
@@ -77,7 +81,7 @@ def show(tenant: str, url: Url = None, as_json: Json = False) -> None:
     with open_database(url) as database:
         budget = prepaid_budget(database, tenant)
         terms = credit_outlook.allowance(database, budget["tenant"])
-    shown = terms and {"tenant": budget["tenant"], **terms, "renews_at": budget["resets_at"]}
+    shown = terms and {"tenant": budget["tenant"], **asdict(terms), "renews_at": budget["resets_at"]}
     if as_json:
         print_json(shown)
     elif shown:

@@ -104,7 +104,7 @@ def outlook(budget: BudgetReport) -> Iterator[str]:
     if expiry := budget.get("next_expiry"):
         yield f"If {tenant} spends no more, {cell(expiry['amount'])} of its credit expires at {cell(expiry['at'])}."
     if terms := budget.get("allowance"):
-        verb = "begins" if terms["start"] == budget["resets_at"] else "renews"
-        rollover = f"a rollover of up to {cell(terms['rollover'])}" if terms["rollover"] else "no rollover"
-        rate = f"{cell(terms['amount'])} a {terms['every']}"
+        verb = "begins" if terms.start == budget["resets_at"] else "renews"
+        rollover = f"a rollover of up to {cell(terms.rollover)}" if terms.rollover else "no rollover"
+        rate = f"{cell(terms.amount)} a {terms.every}"
         yield f"The allowance of {tenant} {verb} at {cell(budget['resets_at'])}: {rate}, with {rollover}."
