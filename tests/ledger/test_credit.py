@@ -265,3 +265,9 @@ def test_negative_grants_take_a_capped_budget_no_lower_than_0(ledger):
         ledger.reserve("user", 1, ttl=60)
     assert caps(ledger.set_budget("user", caps={"day": 5, "month": 10})) == [0, 0]
     assert caps(ledger.grant("user", 20)) == [5, 10]
+
+
+def test_a_grant_is_rounded_like_any_amount(ledger):
+    ledger.set_budget("rounded", prepaid=True)
+    assert ledger.grant("rounded", "1.0000000000004", reference="pack").cap == 1
+    assert [grant.amount for grant in ledger.grants("rounded")] == [1]

@@ -1,8 +1,10 @@
 """Many followers and large syncs. Work is counted in rows, statements and locks; `bench limits` has the times."""
 
+from uuid import uuid4
+
 import pytest
 from support import sql
-from support.books import SqlCaller, problems, spend
+from support.books import SqlCaller, apply, problems, spend
 from support.limits import add_followers, events, refusals, sync
 
 from holdkeeper import OverBudget
@@ -86,3 +88,25 @@ def test_a_client_that_is_refused_again_and_again_needs_no_lock_of_its_team_and_
                 ledger.reserve("user:1", 1, ttl=60)
     assert events(url) == [("budget.refused", "user:1")]
     assert sum(refused for refused, _ in refusals(url).values()) == 200
+
+
+def test_a_batch_of_refused_reserves_needs_no_lock_of_their_team_either(ledger, url, connect):
+    ledger.set_default("user:", cap=1, also=["acme"])
+    spend(ledger, "0.5", "user:1")
+
+    def statuses(*amounts):
+        calls = [{"op": "reserve", "tenant": "user:1", "reference": str(uuid4()), "amount": one} for one in amounts]
+        return [answer["status"] for answer in apply(connect(autocommit=True), calls)]
+
+    with connect() as connection:
+        SqlCaller(connection).reserve("acme", 1, ttl=60)
+        assert statuses(1, 2, 3) == ["over_budget"] * 3
+        assert statuses(1, "0.5") == ["busy"] * 2
+    assert statuses(1, "0.5") == ["over_budget", "ok"]
+    assert sum(refused for refused, _ in refusals(url).values()) == 4
+
+
+def test_an_amount_that_fits_once_it_is_rounded_is_not_taken_for_a_refusal(ledger):
+    ledger.set_budget("user:1", cap=1, also=["acme"])
+    hold = ledger.reserve("user:1", "1.0000000000001", ttl=60)
+    assert ledger.get(hold.id).amount == ledger.balance("acme").held == 1

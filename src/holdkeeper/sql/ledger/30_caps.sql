@@ -39,6 +39,9 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT budget.cap - budget.spent - budget.held $$;
 CREATE OR REPLACE FUNCTION holdkeeper.lacks_room(budget holdkeeper.budget, amount numeric) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT holdkeeper.room(budget) < amount OR holdkeeper.allows_nothing(budget) $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.is_refused_by(budget holdkeeper.budget, amount numeric) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT holdkeeper.lacks_room(budget, amount) AND budget.mode <> 'observe' $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.available(budget holdkeeper.budget) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN budget.mode = 'blocked' THEN 0

@@ -25,6 +25,7 @@ DECLARE
 BEGIN
     FOR call IN SELECT * FROM json_populate_recordset(NULL::holdkeeper.call, batch) LOOP
         call.problem := holdkeeper.call_problem(call);
+        call.amount := CASE WHEN call.problem IS NULL THEN holdkeeper.rounded(call.amount) END;
         IF call.problem IS NOT NULL THEN
             NULL;
         ELSIF NOT holdkeeper.names_tenant(call) THEN

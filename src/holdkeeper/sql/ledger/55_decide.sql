@@ -20,7 +20,6 @@ DECLARE
     change holdkeeper.change;
     answer json;
 BEGIN
-    call.amount := holdkeeper.rounded(call.amount);
     IF holdkeeper.has_receipt(call) THEN
         answer := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
         IF answer IS NOT NULL THEN
@@ -108,7 +107,7 @@ CREATE OR REPLACE FUNCTION holdkeeper.refuser(budgets holdkeeper.budget[], amoun
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT budgets[place] FROM generate_subscripts(budgets, 1) place
-            WHERE holdkeeper.lacks_room(budgets[place], amount) AND (budgets[place]).mode <> 'observe'
+            WHERE holdkeeper.is_refused_by(budgets[place], amount)
             ORDER BY (budgets[place]).mode = 'blocked' DESC, holdkeeper.available(budgets[place]), place LIMIT 1);
 END $$;
 

@@ -5,8 +5,10 @@
 CREATE OR REPLACE FUNCTION holdkeeper.apply_batch(batch json, lock_wait_ms integer, wait_for text, takes_turn boolean)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    locked CONSTANT holdkeeper.locked_batch := holdkeeper.lock_batch(
-        holdkeeper.read_batch(batch), lock_wait_ms, wait_for, takes_turn);
+    asked CONSTANT holdkeeper.batch := holdkeeper.read_batch(batch);
+    refusals CONSTANT json := holdkeeper.refuse_batch_early(asked);
+    locked CONSTANT holdkeeper.locked_batch := CASE
+        WHEN refusals IS NULL THEN holdkeeper.lock_batch(asked, lock_wait_ms, wait_for, takes_turn) END;
     at CONSTANT timestamptz := holdkeeper.clock();
     has_reference CONSTANT boolean := locked.has_reference;
     budgets holdkeeper.budget[] := locked.budgets;
@@ -28,6 +30,9 @@ DECLARE
     slot integer;
     ignored boolean;
 BEGIN
+    IF refusals IS NOT NULL THEN
+        RETURN refusals;
+    END IF;
     FOREACH budget IN ARRAY budgets LOOP
         budget_names := array_append(budget_names, budget.tenant_id);
         IF NOT (budget.defined AND holdkeeper.is_current(budget, at)) THEN

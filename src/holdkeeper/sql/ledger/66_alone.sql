@@ -22,8 +22,10 @@ DECLARE
 BEGIN
     IF holdkeeper.call_problem(call) IS NOT NULL THEN
         RETURN NULL;
-    ELSIF is_reserve THEN
-        SELECT call.tenant || also || call.also, holdkeeper.lacks_room(stored, call.amount)
+    END IF;
+    call.amount := holdkeeper.rounded(call.amount);
+    IF is_reserve THEN
+        SELECT call.tenant || also || call.also, holdkeeper.is_refused_by(stored, call.amount)
         INTO names, is_short FROM holdkeeper.budget stored
         -- With outdated links it would take too few turns, and then the rest out of order.
         WHERE tenant_id = call.tenant AND defined AND holdkeeper.has_current_settings(stored);
@@ -46,7 +48,7 @@ BEGIN
     ELSE
         IF is_reserve THEN
             names := holdkeeper.merged(names[:1], holdkeeper.with_links(holdkeeper.merged('{}', names[2:])));
-            decision.answer := CASE WHEN is_short THEN holdkeeper.refuse_alone(call, names) END;
+            decision.answer := CASE WHEN is_short THEN holdkeeper.refuse_early(ARRAY[call], names) END;
             IF decision.answer IS NOT NULL THEN
                 RETURN decision.answer;
             END IF;
@@ -81,26 +83,6 @@ BEGIN
     END IF;
     ignored := (decision.hold).id IS NULL OR holdkeeper.save_alone(decision.hold, decision.change, budgets, at);
     RETURN json_build_array(decision.answer);
-END $$;
-
--- A reserve that its own tenant refuses needs no other budget's lock, so a client that keeps trying holds up nobody.
--- NULL, with nothing changed, if the refusal is not that simple.
-CREATE OR REPLACE FUNCTION holdkeeper.refuse_alone(call holdkeeper.call, names text[]) RETURNS json
-LANGUAGE plpgsql AS $$
-DECLARE
-    own holdkeeper.budget[] := holdkeeper.lock_free_budgets(ARRAY[call.tenant]);
-    at CONSTANT timestamptz := holdkeeper.clock();
-    budgets CONSTANT holdkeeper.budget[] := own || ARRAY(
-        SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (array_remove(names, call.tenant)));
-BEGIN
-    IF cardinality(budgets) = cardinality(names) AND holdkeeper.count_problem(cardinality(names)) IS NULL
-       AND (SELECT bool_and(defined AND holdkeeper.is_current(budget, at)) FROM unnest(budgets) budget)
-       AND (holdkeeper.refuser(budgets, call.amount)).tenant_id = call.tenant
-       AND NOT EXISTS (SELECT FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, call.tenant))
-    THEN
-        RETURN json_build_array((holdkeeper.decide(call, NULL, own, ARRAY[call.tenant], at)).answer);
-    END IF;
-    RETURN NULL;
 END $$;
 
 -- Returns the calls' answers, in order.
