@@ -125,6 +125,19 @@ def test_a_follower_is_deleted_when_idle_only_once_its_credit_has_gone(ledger, u
     assert figures(ledger, "user:trial") == (0, 0, 0)
 
 
+def test_being_idle_gets_a_cancelled_plan_no_second_grant_in_its_month(ledger, url):
+    ledger.set_default("user:", prepaid=True, delete_after=DAY)
+    ledger.set_allowance("user:1", 10)
+    spend(ledger, 10, "user:1")
+    ledger.set_allowance("user:1", None)
+    set_clock(ledger, day(5))
+    delete_idle(url)
+    assert ledger.set_allowance("user:1", 10).available == 0
+    ledger.set_allowance("user:1", None)
+    set_clock(ledger, day(31))
+    assert delete_idle(url) == 1
+
+
 def test_an_allowance_outlives_its_default_and_a_default_redates_no_renewal(ledger):
     ledger.set_default("user:", prepaid=True)
     ledger.set_allowance("user:1", 10, every="day", rollover=100)

@@ -142,5 +142,7 @@ RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN budget.own = '{}' AND budget.held = 0
                  AND budget.used_at <= now - (default_settings ->> 'delete_after')::double precision * interval '1 s'
                 THEN holdkeeper.some_member(budget.tenant_id, '{}') IS NULL
-                     AND holdkeeper.credit_in_the_way(budget, now) IS NULL END
+                     AND holdkeeper.credit_in_the_way(budget, now) IS NULL
+                     -- A stopped allowance can be taken up again until then, which must not grant its period twice.
+                     AND ((holdkeeper.account_of(budget)).renews_at > now) IS NOT TRUE END
 $$;
