@@ -6,6 +6,7 @@ import re
 import subprocess
 from dataclasses import asdict
 from datetime import timedelta
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -151,12 +152,15 @@ def test_credit_that_an_old_hold_kept_expires_when_the_hold_is_swept(site, ledge
 
 
 def test_any_history_of_prepaid_credit_keeps_its_balance(site):
-    """Made by the release's own functions, with debts, and give-backs beyond all costs."""
+    """Made by the release's own functions, with debts, members, refunds, and give-backs beyond all costs."""
     chance, tenants = random.Random(1), [f"random:{number}" for number in range(40)]
     figures = "SELECT cap, spent, available FROM unnest(%s::text[]) name, holdkeeper.balance(name)"
     with psycopg.connect(site.owner, autocommit=True) as connection:
         for tenant in tenants:
             connection.execute("SELECT holdkeeper.set_budget(%s, '{\"prepaid\": true}', 'r', NULL, NULL)", [tenant])
+            member = ["member of " + tenant, json.dumps({"cap": None, "also": [tenant]})]
+            connection.execute("SELECT holdkeeper.set_budget(%s, %s, 'r', NULL, NULL)", member)
+        refunds = []
         for days in range(10):
             at = site.before.now + timedelta(days=days)
             clock = "CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz LANGUAGE sql"
@@ -167,7 +171,14 @@ def test_any_history_of_prepaid_credit_keeps_its_balance(site):
                 for tenant in tenants
                 for turn in range(chance.randrange(3))
             ]
+            calls, refunds = calls + refunds, []
+            for tenant in chance.sample(tenants, 10):
+                hold = {"hold_id": str(uuid4())}
+                reserve = {"op": "reserve", "tenant": "member of " + tenant, "amount": 0, "reference": str(days)}
+                calls += [hold | reserve, hold | {"op": "settle", "amount": 9}]
+                refunds.append(hold | {"op": "refund", "amount": chance.randint(1, 9), "reference": str(days)})
             connection.execute("SELECT holdkeeper.apply(%s, 0)", [json.dumps(calls)])
+    assert sql(site.app, "SELECT count(*) > 20 FROM holdkeeper.charge WHERE kind = 'refund'") == [(True,)]
     before = sql(site.app, figures, tenants)
     site.before.now = at
     upgrade(site)
