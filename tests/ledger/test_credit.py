@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, timedelta, timezone
 
 import pytest
 from support import sql
-from support.books import apply, audit_kinds, figures, spend
+from support.books import apply, audit_kinds, decimals, figures, spend
 from support.credit import DAY, MICROSECOND, START, available_at, day, moves, parts
 
 from holdkeeper import AsyncLedger, Conflict, Grant, InvalidInput, OverBudget, UnknownTenant
@@ -165,7 +165,7 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(ledger, url):
         ("expires", "acct", 5, {"expires": 1e300}),
         ("not a Unix timestamp", "acct", 5, {"expires": day(14).timestamp()}),
         ("at most 30 years", "acct", 5, {"expires": 10_958 * DAY + timedelta(seconds=1)}),
-        ("expires", "acct", 5, {"expires": "soon"}),
+        ("expires must be a duration or a datetime", "acct", 5, {"expires": "2030-01-01T00:00Z"}),
         ("expires", "acct", 5, {"expires": datetime.max.replace(tzinfo=UTC)}),
         ("priority", "acct", 5, {"priority": 1.5}),
         ("priority", "acct", 5, {"priority": 10**7}),
@@ -198,6 +198,13 @@ def test_bad_input_is_refused_by_name_and_leaves_nothing(ledger, url):
     with pytest.raises(UnknownTenant):
         ledger.grants("nobody")
     assert (ledger.grants("acct"), ledger.grants("acme"), audit_kinds(url, "acct")) == ([], [], ["budget_set"])
+
+
+def test_amounts_of_credit_are_rounded_like_any_other(ledger):
+    assert ledger.grant("acct", 200 / 3, reference="share") == ledger.balance("acct")
+    assert ledger.grant("acct", -100 / 3) == ledger.balance("acct")
+    [grant] = ledger.grants("acct")
+    assert (grant.amount, grant.taken_back) == decimals("66.666666666667", "33.333333333333")
 
 
 def test_a_duration_can_be_30_years_and_a_time_later_still(ledger):

@@ -94,6 +94,8 @@ def _shared_terms(priority: object, category: object) -> dict[str, object]:
 def _to_expiry(expires: object) -> str | float | None:
     if isinstance(expires, date):
         return _to_time(expires, "expires")
+    if isinstance(expires, str):
+        raise InvalidInput("expires must be a duration or a datetime with a time zone, not text.")
     return None if expires is None else to_seconds(expires, "expires")
 
 

@@ -103,6 +103,7 @@ BEGIN
     budget.spent := budget.spent + coalesce(change.charge, 0);
 
     IF call.op = 'grant' THEN
+        call.amount := change.cap_change;  -- which is rounded
         budget := holdkeeper.save_credit(
             budget, holdkeeper.grant_change(holdkeeper.account_of(budget), call, at), at, call.actor);
         budget := holdkeeper.paid_up(budget, at);
