@@ -65,7 +65,7 @@ class Session:
         self.has_good_defaults = True
         self.checked_at = -math.inf
         self._server_clock_offset = 0.0
-        self._is_prepared = False
+        self._is_prepared: bool | None = None  # None until it has been tried
         connection.add_notice_handler(self._on_notice)
 
     @property
@@ -104,7 +104,7 @@ class Session:
         self.checked_at = time.monotonic()
         self._server_clock_offset = server_now - self.checked_at
         # A pooler makes up its own process id, and could send the next call to a server that has not prepared it.
-        if not self._is_prepared and self.kind == "ledger" and backend_pid == self.connection.pgconn.backend_pid:
+        if self._is_prepared is None and self.kind == "ledger" and backend_pid == self.connection.pgconn.backend_pid:
             self.connection.pgconn.send_prepare(_PREPARED, _SUBMIT)
             reply = self._await_reply(None)
             self._is_prepared = reply is not None and reply.status == ExecStatus.COMMAND_OK
@@ -145,7 +145,11 @@ class Session:
                 self._await_reply(_INTERRUPTED_SECONDS)
             raise
         if not reply or reply.status != ExecStatus.TUPLES_OK:
-            raise psycopg.errors.error_from_result(reply) if reply else psycopg.OperationalError("no reply")
+            error = psycopg.errors.error_from_result(reply) if reply else psycopg.OperationalError("no reply")
+            if self._is_prepared and isinstance(error, psycopg.errors.InvalidSqlStatementName):
+                self._is_prepared = False  # a proxy has reset the connection, or swapped it for another
+                return self.submit(kind, calls, wait_for, sender)
+            raise error
         answers: list[dict[str, Any]] = _decode((reply.get_value(0, 0) or b"").decode())[0]
         return answers
 
