@@ -14,7 +14,7 @@ Mode: TypeAlias = Literal["enforce", "observe", "blocked"]
 OutcomeName: TypeAlias = Literal["kept", "released", "settled", "already_closed", "failed"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # no slots, so that db/results.py can fill it quickly
 class Hold:
     """Money reserved for one piece of work, as the database last saw it."""
 
@@ -33,6 +33,10 @@ class Hold:
     refund_reason: str | None
     metadata: dict[str, Any] = field(hash=False)
     replayed: bool = False
+
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        # A hold that 0.1 pickled, as into a task queue, has only its values.
+        vars(self).update(state if isinstance(state, dict) else zip(self.__dataclass_fields__, state, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
