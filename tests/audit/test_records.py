@@ -174,3 +174,11 @@ def test_a_records_fields_are_stated_in_the_order_that_the_hash_needs(any_url):
     [(source,)] = sql(any_url, "SELECT prosrc FROM pg_proc WHERE proname = 'record_fields'")
     keys = re.findall(r'"(\w+)":', source)
     assert keys == sorted(set(keys)) and "kind" in keys
+
+
+def test_a_state_that_was_edited_by_hand_does_not_stop_the_chain(ledger, url):
+    hold = ledger.reserve("acme", 1, ttl=60)
+    sql(url, "UPDATE cost_ledger_hold SET state = %s", 'was "held"')
+    ledger.settle(hold.id, 1)
+    tick(url)
+    assert exported(url)[-1]["extra"]["state"] == 'was "held"'

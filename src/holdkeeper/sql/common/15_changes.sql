@@ -57,7 +57,7 @@ LANGUAGE sql STABLE AS $$
         CASE WHEN pending.kind = 'hold_expired'
              THEN '"refund_amount_usd":"' || holdkeeper.amount_text(-pending.held_change) || '"' END,
         '"role":' || to_json(pending.role)::text,
-        '"state":"' || pending.state || '"',
+        '"state":' || to_json(pending.state)::text,
         '"tenant_id":' || to_json(pending.tenant_id)::text,
         '"tick_id":' || to_json(pending.tick_id)::text) || '}'
 $$;
