@@ -56,7 +56,7 @@ def to_amount(value: object, name: str = "amount", *, signed: bool = False) -> D
     if amount < 0 and not signed:
         raise InvalidInput(f"{name} must not be negative, and {amount} is.")
     # The first test is the quicker, and passes the usual amounts.
-    if ("E" not in (text := str(amount)) and len(text) <= 15) or -13 <= int(amount.as_tuple().exponent) <= 15:
+    if ("E" not in (text := str(amount).upper()) and len(text) <= 15) or -13 <= int(amount.as_tuple().exponent) <= 15:
         return amount
     return amount.quantize(_LAST_PLACE, ROUND_DOWN, Context(28, traps=[]))  # PostgreSQL cannot read 1e-20000
 

@@ -132,7 +132,8 @@ def test_python_takes_floats_and_any_number_of_places(ledger, tenant, given, sto
 
 
 def test_the_hosts_decimal_context_changes_nothing(ledger, tenant):
-    with decimal.localcontext(prec=2, traps=[decimal.FloatOperation, decimal.Inexact]):
+    with decimal.localcontext(prec=2, capitals=0, traps=[decimal.FloatOperation, decimal.Inexact]):
+        assert ledger.reserve(tenant, "1e-20000", ttl=60).amount == 0
         assert ledger.reserve(tenant, 12.345678901234567, ttl=1.5).amount == Decimal("12.345678901235")
 
 
