@@ -127,3 +127,34 @@ def test_a_prepaid_budget_with_no_grant_can_spend_what_was_given_back(ledger):
     ledger.set_budget("wallet", prepaid=True)
     ledger.adjust("wallet", -20)
     assert ledger.reserve("wallet", 20, ttl=60).state == "held"
+
+
+@pytest.mark.parametrize("way", ["lone call", "batch", "hand insert"])
+def test_the_first_change_in_a_quarter_stores_the_one_before(ledger, url, connect, at, way):
+    ledger.set_budget("key", cap=100, also=["acme"])
+    at("15 14:50")
+    spend(ledger, 10, "key")
+    spend(ledger, 20, "key")
+    assert sql(url, "SELECT FROM holdkeeper.quarter_total") == []
+
+    at("15 15:00")  # midnight in Tokyo
+    if way == "hand insert":
+        sql(url, "INSERT INTO cost_ledger_hold (tenant_id, estimated_usd) SELECT 'key', 0 FROM generate_series(1, 2)")
+    else:
+        calls = [{"op": "reserve", "tenant": "key", "amount": 0, "reference": name} for name in "ab"]
+        apply(connect(autocommit=True), calls if way == "batch" else calls[:1])
+    stored = sql(url, "SELECT tenant_id, starts_at, spent FROM holdkeeper.quarter_total ORDER BY 1")
+    assert stored == [(name, utc("2026-05-15 14:45"), 30) for name in ("acme", "key")]
+
+    spend(ledger, 4, "key")
+    for zone, spent in [("Asia/Tokyo", 4), ("UTC", 34)]:
+        ledger.set_budget("acme", timezone=zone)
+        assert figures(ledger)[0] == spent
+
+
+def test_a_clock_that_steps_back_into_a_stored_quarter_loses_no_charge(ledger, at):
+    for moment in ("15 14:59", "15 15:00", "15 14:59", "15 15:00"):
+        at(moment)
+        spend(ledger, 1)
+    ledger.set_budget("acme", timezone="Asia/Tokyo")
+    assert figures(ledger)[0] == 2
