@@ -1,32 +1,36 @@
 -- Reserves that their own tenant refuses need no other budget's lock, so a client that keeps trying holds up nobody.
 
 -- `calls` are reserves of one tenant, and `names` are their budgets. Returns their answers if the tenant refuses them
--- all, and otherwise NULL, with nothing changed.
+-- all, and otherwise NULL. It then leaves nothing changed or locked, since its caller goes on to wait for other locks.
 CREATE OR REPLACE FUNCTION holdkeeper.refuse_early(calls holdkeeper.call[], names text[]) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     own_name CONSTANT text := (calls[1]).tenant;
-    own CONSTANT holdkeeper.budget[] := holdkeeper.lock_free_budgets(ARRAY[own_name]);
-    at CONSTANT timestamptz := holdkeeper.clock();
-    budgets CONSTANT holdkeeper.budget[] := own || ARRAY(
-        SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (array_remove(names, own_name)));
+    own holdkeeper.budget[];
+    at timestamptz;
+    budgets holdkeeper.budget[];
     call holdkeeper.call;
     answers json[] := '{}';
 BEGIN
+    own := holdkeeper.lock_free_budgets(ARRAY[own_name]);
+    at := holdkeeper.clock();
+    budgets := own || ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (array_remove(names, own_name)));
     IF cardinality(budgets) < cardinality(names) OR holdkeeper.count_problem(cardinality(names)) IS NOT NULL
        OR NOT (SELECT bool_and(defined AND holdkeeper.is_current(budget, at)) FROM unnest(budgets) budget) THEN
-        RETURN NULL;
+        RAISE SQLSTATE 'HK003';
     END IF;
     FOREACH call IN ARRAY calls LOOP
         IF (holdkeeper.refuser(budgets, call.amount)).tenant_id IS DISTINCT FROM own_name
            OR EXISTS (SELECT FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, own_name)) THEN
-            RETURN NULL;
+            RAISE SQLSTATE 'HK003';
         END IF;
     END LOOP;
     FOREACH call IN ARRAY calls LOOP
         answers := array_append(answers, (holdkeeper.decide(call, NULL, own, ARRAY[own_name], at)).answer);
     END LOOP;
     RETURN to_json(answers);
+EXCEPTION WHEN SQLSTATE 'HK003' THEN  -- only an exception gives a row's lock back
+    RETURN NULL;
 END $$;
 
 -- The same for any batch. It looks first, without a lock, at whether that is worth trying.
