@@ -28,7 +28,7 @@ DECLARE
         default_record, allows_nothing, quarter_of, amount_text, time_text, nanoseconds, record_fields, backlog,
         count_lapsed, resets_at, warn_at_once, granted_cap, with_spend_summed, has_current_totals, needs_resolving,
         to_number, priority_in, allowance_prefix, new_move, new_grant, has_had_credit, account_of, lots_of, share_of,
-        side_by_side, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
+        allot, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
         kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
         unstored_credit, due_moves, grants_of, allowance_record}';
     for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,

@@ -34,7 +34,7 @@ BEGIN
     made.hold_id := hold_id;
 END $$;
 
--- Its credit comes with its first move.
+-- With no `reference`, it is a renewal. It has no live credit until its first move is stored.
 CREATE OR REPLACE FUNCTION holdkeeper.new_grant(
     tenant text, number integer, reference text, amount numeric, terms jsonb, at timestamptz, expires_at timestamptz,
     OUT made holdkeeper.credit_grant
@@ -85,13 +85,13 @@ BEGIN
         ORDER BY priority, expires_at, number);
 END $$;
 
--- Amounts stand in a line, and the first `total` of the line is taken. This is how much comes from one `amount`, where
--- `running` is the sum of the line up to and with it.
+-- When `total` is taken from a list of amounts in order, how much comes from this `amount`. `running` is the sum of the
+-- list up to and including it.
 CREATE OR REPLACE FUNCTION holdkeeper.share_of(total numeric, amount numeric, running numeric) RETURNS numeric
 LANGUAGE sql IMMUTABLE AS $$ SELECT greatest(least(amount, total - (running - amount)), 0) $$;
 
--- Two such lines side by side: how much of each supply stands opposite each demand, by their places.
-CREATE OR REPLACE FUNCTION holdkeeper.side_by_side(supplies numeric[], demands numeric[])
+-- Meets the demands from the supplies, both in order. Each row has their two indexes, and how much passes between them.
+CREATE OR REPLACE FUNCTION holdkeeper.allot(supplies numeric[], demands numeric[])
 RETURNS TABLE (supply integer, demand integer, amount numeric) LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     supply := 1;
@@ -111,8 +111,9 @@ BEGIN
     END LOOP;
 END $$;
 
--- Pays what is owed from these lots, which are in spending order, with those still to arrive last. Costs come first,
--- from the front. Negative grants then take from the back. Returns the lots with what is left of them.
+-- Pays what is owed from these lots, which are in spending order, followed by those of renewals still to be stored.
+-- Costs come first, from the front. Negative grants then take from the back of the stored ones, and then from each
+-- renewal in turn. Returns the lots with what is left of them.
 CREATE OR REPLACE FUNCTION holdkeeper.pay(
     INOUT lots holdkeeper.lot[], cost numeric, to_take_back numeric, at timestamptz, OUT moves holdkeeper.credit_move[]
 ) LANGUAGE plpgsql IMMUTABLE AS $$
@@ -162,18 +163,18 @@ END $$;
 
 -- A hold pays `cost` from the credit that it keeps, in the order kept. Of the rest, it goes on keeping as much as it
 -- still reserves, and the excess expires.
-CREATE OR REPLACE FUNCTION holdkeeper.keeper_moves(
-    tenant text, keeper uuid, cost numeric, reserved numeric, at timestamptz
+CREATE OR REPLACE FUNCTION holdkeeper.moves_of_hold(
+    tenant text, for_hold uuid, cost numeric, reserved numeric, at timestamptz
 ) RETURNS SETOF holdkeeper.credit_move LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT made.*
     FROM (SELECT *, sum(amount) OVER (ORDER BY id) AS running FROM holdkeeper.kept_credit
-          WHERE (tenant_id, hold_id) = (tenant, keeper)) kept,
+          WHERE (tenant_id, hold_id) = (tenant, for_hold)) kept,
          LATERAL (VALUES ('used', holdkeeper.share_of(cost, kept.amount, running)),
                          ('expired', kept.amount - holdkeeper.share_of(cost + reserved, kept.amount, running))
          ) part(kind, amount),
-         holdkeeper.new_move(part.kind, kept.grant_number, part.amount, at, kept.lapsed_at, keeper) made
+         holdkeeper.new_move(part.kind, kept.grant_number, part.amount, at, kept.lapsed_at, for_hold) made
     WHERE part.amount > 0 ORDER BY part.kind DESC, kept.id;
 END $$;
 

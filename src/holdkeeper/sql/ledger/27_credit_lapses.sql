@@ -1,48 +1,19 @@
--- What time does to credit: renewals, rollover, and lapses. Credit that lapses is kept for the open holds that were
--- counting on it, and the rest expires. Nothing here writes, so reads need no job, and work on a standby.
+-- What time does to credit: renewals, rollover, and lapses. Credit lapses when its grant ends. It is then kept for the
+-- open holds that would have spent it, and the rest expires. Nothing here writes, so reads need no job, and work on a
+-- standby. Start at credit_due().
 
 DROP TYPE IF EXISTS holdkeeper.claim CASCADE;
 -- What an open hold reserves beyond the credit that it keeps.
 CREATE TYPE holdkeeper.claim AS (hold_id uuid, amount numeric);
 
--- Counted from the anchor each time, so that 31 January leads to 28 February and then to 31 March.
-CREATE OR REPLACE FUNCTION holdkeeper.anniversary(account holdkeeper.credit_account, number integer) RETURNS timestamp
-LANGUAGE sql STABLE AS $$ SELECT account.anchor + number * ('1 ' || account.anchor_every)::interval $$;
-
--- The account after the renewals that are due by `at`. `times` has each of them, and then the next, if there is one.
-CREATE OR REPLACE FUNCTION holdkeeper.renewals(
-    INOUT account holdkeeper.credit_account, at timestamptz, OUT times timestamptz[]
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    next_at timestamptz;
-BEGIN
-    times := array_remove(ARRAY[account.renews_at], NULL);
-    IF account.renews_at <= at AND account.allowance IS NULL THEN
-        account.renews_at := NULL;
-    ELSIF account.renews_at <= at AND account.allowance ->> 'every' <> account.anchor_every THEN
-        account.anchor := holdkeeper.anniversary(account, account.renewal);
-        account.anchor_every := account.allowance ->> 'every';
-        account.renewal := 0;
-    END IF;
-    WHILE account.renews_at <= at LOOP
-        account.renewal := account.renewal + 1;
-        next_at := holdkeeper.anniversary(account, account.renewal) AT TIME ZONE account.timezone;
-        CONTINUE WHEN next_at <= account.renews_at;  -- a change of zone can skip a day
-        account.renews_at := next_at;
-        times := array_append(times, next_at);
-    END LOOP;
-END $$;
-
 -- The lots, cut into pieces that each lapse at one time. `times` are as renewals() gives them.
--- At a renewal all but the newest `rollover` of the allowance's credit lapses. So, with that credit in a line by age,
--- each renewal takes the next stretch of the line.
+-- At a renewal all but the newest `rollover` of the allowance's credit lapses, so that credit lapses oldest first.
 CREATE OR REPLACE FUNCTION holdkeeper.with_lapse_times(lots holdkeeper.lot[], times timestamptz[], rollover numeric)
 RETURNS holdkeeper.lot[] LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     pieces holdkeeper.lot[] := '{}';
-    line holdkeeper.lot[] := '{}';
-    amounts numeric[] := '{}';
-    stretches numeric[] := '{}';
+    rolling holdkeeper.lot[] := '{}';  -- the allowance's lots, oldest first
+    lapsing numeric[] := '{}';         -- how much of them lapses at each renewal
     unlapsed numeric := 0;
     lot holdkeeper.lot;
     pair record;
@@ -53,15 +24,14 @@ BEGIN
             pieces := array_append(pieces, lot);
             CONTINUE;
         ELSIF isfinite(lot.arrives_at) THEN  -- each renewal has a lot, though it may be empty
-            stretches := array_append(stretches, greatest(unlapsed - rollover, 0));
+            lapsing := array_append(lapsing, greatest(unlapsed - rollover, 0));
             unlapsed := least(unlapsed, rollover);
         END IF;
-        line := array_append(line, lot);
-        amounts := array_append(amounts, lot.amount);
+        rolling := array_append(rolling, lot);
         unlapsed := unlapsed + lot.amount;
     END LOOP;
-    FOR pair IN SELECT * FROM holdkeeper.side_by_side(amounts, stretches || unlapsed) LOOP
-        lot := line[pair.supply];
+    FOR pair IN SELECT * FROM holdkeeper.allot(ARRAY(SELECT amount FROM unnest(rolling)), lapsing || unlapsed) LOOP
+        lot := rolling[pair.supply];
         lot.amount := pair.amount;
         lot.lapses_at := times[pair.demand];
         pieces := array_append(pieces, lot);
@@ -70,7 +40,8 @@ BEGIN
 END $$;
 
 -- A budget's open holds. The index has those that were taken on credit, and only a bitmap scan can use it. If they do
--- not add up, the budget has some from before it was prepaid. `uncounted` are in the table, but not yet in `held`.
+-- not add up to `held`, it has some from before it was prepaid, or from version 1, and all open holds are searched.
+-- `uncounted` are in the table, but not yet in `held`.
 CREATE OR REPLACE FUNCTION holdkeeper.open_holds(budget holdkeeper.budget, uncounted uuid[]) RETURNS holdkeeper.hold[]
 LANGUAGE plpgsql STABLE SET enable_bitmapscan = on SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -90,38 +61,38 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.claims_on(budget holdkeeper.budget, uncounted uuid[]) RETURNS holdkeeper.claim[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN budget.held = 0 THEN '{}' ELSE ARRAY(
+    RETURN ARRAY(
         SELECT ROW(hold.id, holdkeeper.reserved(hold) - (
             SELECT coalesce(sum(amount), 0) FROM holdkeeper.kept_credit
             WHERE (tenant_id, hold_id) = (budget.tenant_id, hold.id)))::holdkeeper.claim
-        FROM unnest(holdkeeper.open_holds(budget, uncounted)) hold ORDER BY hold.created_at, hold.id) END;
+        FROM unnest(holdkeeper.open_holds(budget, uncounted)) hold ORDER BY hold.created_at, hold.id);
 END $$;
 
--- The lapsing credit that stands opposite a claim, with the live credit in spending order, is kept for that hold.
--- That order changes only at a renewal, so one line-up serves each of the `times` and the time after them.
+-- Allots the live credit, in spending order, to the claims. What a claim gets of a piece that lapses is kept for its
+-- hold. The order changes only at a renewal, so this is done once for each period between the `times`.
 CREATE OR REPLACE FUNCTION holdkeeper.kept_moves(
     pieces holdkeeper.lot[], claims holdkeeper.claim[], times timestamptz[], at timestamptz
 ) RETURNS SETOF holdkeeper.credit_move LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     needs numeric[] := ARRAY(SELECT greatest(amount, 0) FROM unnest(claims));
-    -- Credit that is ahead of all that lapses. Once it covers the claims, nothing more is kept.
-    safe CONSTANT numeric := (
+    -- Credit that is spent before any that lapses. Once it covers the claims, nothing more is kept.
+    spent_first CONSTANT numeric := (
         SELECT coalesce(sum(amount), 0) FROM unnest(pieces)
         WHERE NOT isfinite(arrives_at)
           AND priority < (SELECT min(priority) FROM unnest(pieces) WHERE lapses_at <= at));
     since timestamptz;
     until timestamptz;
-    line holdkeeper.lot[];
+    live holdkeeper.lot[];
     piece holdkeeper.lot;
     pair record;
 BEGIN
     FOREACH until IN ARRAY times || 'infinity'::timestamptz LOOP
-        EXIT WHEN since >= at OR (SELECT coalesce(sum(need), 0) FROM unnest(needs) need) <= safe;
-        line := ARRAY(
+        EXIT WHEN since >= at OR (SELECT coalesce(sum(need), 0) FROM unnest(needs) need) <= spent_first;
+        live := ARRAY(
             SELECT p FROM unnest(pieces) p WHERE arrives_at < until AND (lapses_at <= since) IS NOT TRUE
             ORDER BY priority, CASE WHEN rolls_over THEN until ELSE expires_at END, grant_number, lapses_at);
-        FOR pair IN SELECT * FROM holdkeeper.side_by_side(ARRAY(SELECT amount FROM unnest(line)), needs) LOOP
-            piece := line[pair.supply];
+        FOR pair IN SELECT * FROM holdkeeper.allot(ARRAY(SELECT amount FROM unnest(live)), needs) LOOP
+            piece := live[pair.supply];
             IF piece.lapses_at <= least(until, at) THEN
                 needs[pair.demand] := needs[pair.demand] - pair.amount;
                 RETURN NEXT holdkeeper.new_move('kept', piece.grant_number, pair.amount, piece.lapses_at,
@@ -148,6 +119,29 @@ BEGIN
         FROM (SELECT grant_number, lapses_at, amount FROM unnest(pieces) WHERE lapses_at <= at
               UNION ALL SELECT grant_number, expires_at, -amount FROM unnest(kept)) unkept
         GROUP BY lapses_at, grant_number HAVING sum(amount) > 0 ORDER BY lapses_at, grant_number);
+END $$;
+
+-- The new `grants`, and the stored ones that have rolled over. Each expires when the last of its pieces lapses.
+CREATE OR REPLACE FUNCTION holdkeeper.with_rollovers(
+    account holdkeeper.credit_account, INOUT grants holdkeeper.credit_grant[], pieces holdkeeper.lot[]
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_stored CONSTANT integer := account.last_grant - cardinality(grants);
+    rolled record;
+    stored holdkeeper.credit_grant;
+BEGIN
+    FOR rolled IN
+        SELECT grant_number, max(lapses_at) AS expires_at FROM unnest(pieces) WHERE lapses_at > expires_at GROUP BY 1
+    LOOP
+        IF rolled.grant_number > last_stored THEN
+            grants[rolled.grant_number - last_stored].expires_at := rolled.expires_at;
+        ELSE
+            SELECT * INTO stored FROM holdkeeper.credit_grant
+            WHERE (tenant_id, number) = (account.tenant_id, rolled.grant_number);
+            stored.expires_at := rolled.expires_at;
+            grants := array_append(grants, stored);
+        END IF;
+    END LOOP;
 END $$;
 
 -- All that has happened to a prepaid budget's credit by `at` and is not stored yet. Its `spent` must be summed.
@@ -191,27 +185,4 @@ BEGIN
     due.account := account;
     due.grants := holdkeeper.with_rollovers(account, grants, lots);
     due.moves := ARRAY(SELECT moves[place] FROM generate_subscripts(moves, 1) place ORDER BY (moves[place]).at, place);
-END $$;
-
--- The new `grants`, and the stored ones that have rolled over. Each expires when the last of its pieces lapses.
-CREATE OR REPLACE FUNCTION holdkeeper.with_rollovers(
-    account holdkeeper.credit_account, INOUT grants holdkeeper.credit_grant[], pieces holdkeeper.lot[]
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    last_stored CONSTANT integer := account.last_grant - cardinality(grants);
-    rolled record;
-    stored holdkeeper.credit_grant;
-BEGIN
-    FOR rolled IN
-        SELECT grant_number, max(lapses_at) AS expires_at FROM unnest(pieces) WHERE lapses_at > expires_at GROUP BY 1
-    LOOP
-        IF rolled.grant_number > last_stored THEN
-            grants[rolled.grant_number - last_stored].expires_at := rolled.expires_at;
-        ELSE
-            SELECT * INTO stored FROM holdkeeper.credit_grant
-            WHERE (tenant_id, number) = (account.tenant_id, rolled.grant_number);
-            stored.expires_at := rolled.expires_at;
-            grants := array_append(grants, stored);
-        END IF;
-    END LOOP;
 END $$;

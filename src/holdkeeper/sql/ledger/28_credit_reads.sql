@@ -1,9 +1,5 @@
 -- Reading credit: what is stored, with what has come due since.
 
--- A stopped allowance has no next renewal, though its credit lapses at that time.
-CREATE OR REPLACE FUNCTION holdkeeper.next_renewal(account holdkeeper.credit_account) RETURNS timestamptz
-LANGUAGE sql IMMUTABLE AS $$ SELECT CASE WHEN account.allowance IS NOT NULL THEN account.renews_at END $$;
-
 -- A prepaid budget with its cap at `at`. Its `spent` must be summed.
 CREATE OR REPLACE FUNCTION holdkeeper.with_credit(INOUT budget holdkeeper.budget, at timestamptz)
 LANGUAGE plpgsql STABLE AS $$

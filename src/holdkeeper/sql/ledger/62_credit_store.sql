@@ -42,7 +42,7 @@ BEGIN
 END $$;
 
 -- Keeps the stack of draws and the holds' kept credit in step with the moves. Returns the account with its new totals.
-CREATE OR REPLACE FUNCTION holdkeeper.save_parts(
+CREATE OR REPLACE FUNCTION holdkeeper.save_draws_and_kept(
     INOUT account holdkeeper.credit_account, moves holdkeeper.credit_move[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -83,25 +83,17 @@ CREATE OR REPLACE FUNCTION holdkeeper.save_credit(
 DECLARE
     account holdkeeper.credit_account := change.account;
 BEGIN
-    INSERT INTO holdkeeper.credit_grant (
-        tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount)
-    SELECT tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount
-    FROM unnest(change.grants)
+    INSERT INTO holdkeeper.credit_grant SELECT * FROM unnest(change.grants)
     ON CONFLICT (tenant_id, number) DO UPDATE SET expires_at = excluded.expires_at;
     IF change.moves <> '{}' THEN
         PERFORM holdkeeper.save_moves(account, change.moves, actor);
-        account := holdkeeper.save_parts(account, change.moves);
+        account := holdkeeper.save_draws_and_kept(account, change.moves);
     END IF;
 
     account.timezone := budget.timezone;
     account.due_at := least(account.renews_at, (SELECT min(expires_at) FROM unnest(holdkeeper.lots_of(account))));
     account.current_until := least(account.due_at, holdkeeper.day_start(budget, holdkeeper.local_day(budget, at) + 1));
-    INSERT INTO holdkeeper.credit_account (
-        tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at, anchor,
-        anchor_every, renewal, renews_at)
-    SELECT tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at,
-           anchor, anchor_every, renewal, renews_at
-    FROM unnest(ARRAY[account])
+    INSERT INTO holdkeeper.credit_account SELECT (account).*
     ON CONFLICT (tenant_id) DO UPDATE SET
         cap = excluded.cap, used = excluded.used, to_take_back = excluded.to_take_back,
         last_grant = excluded.last_grant, timezone = excluded.timezone, due_at = excluded.due_at,
@@ -138,6 +130,7 @@ BEGIN
     due := holdkeeper.credit_due(budget, at, uncounted);
     budget := holdkeeper.save_credit(budget, due, at);
 
+    -- Each instant at which the cap changed may have its own event.
     earlier := budget;
     earlier.cap := (due.account).cap;
     FOR instant IN

@@ -12,16 +12,16 @@ BEGIN
     RETURN budget.prepaid;
 END $$;
 
--- The same, with no call for the usual reserve.
+-- The same as an expression that is inlined, so that a reserve on one budget calls no function.
 CREATE OR REPLACE FUNCTION holdkeeper.has_prepaid(budgets holdkeeper.budget[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN cardinality(budgets) = 1 THEN (budgets[1]).prepaid ELSE holdkeeper.has_any_prepaid(budgets) END
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.keeps_credit(tenant text, keeper uuid) RETURNS boolean
+CREATE OR REPLACE FUNCTION holdkeeper.keeps_credit(tenant text, for_hold uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM holdkeeper.kept_credit WHERE (tenant_id, hold_id) = (tenant, keeper));
+    RETURN EXISTS (SELECT FROM holdkeeper.kept_credit WHERE (tenant_id, hold_id) = (tenant, for_hold));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.moves_credit(budget holdkeeper.budget, change holdkeeper.change) RETURNS boolean
@@ -32,8 +32,8 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Writes the records of a batch's changes so far, which must come before those of the moves that they cause.
--- A grant needs none, since its move has one.
-CREATE OR REPLACE FUNCTION holdkeeper.recorded(INOUT changes holdkeeper.change[], at timestamptz)
+-- It clears their kinds, so that save_changes() does not write them again. A grant's only record is that of its move.
+CREATE OR REPLACE FUNCTION holdkeeper.record_changes_so_far(INOUT changes holdkeeper.change[], at timestamptz)
 LANGUAGE plpgsql AS $$
 DECLARE
     ignored boolean;
@@ -46,7 +46,7 @@ BEGIN
 END $$;
 
 -- Stores some moves that make no grant.
-CREATE OR REPLACE FUNCTION holdkeeper.moved(
+CREATE OR REPLACE FUNCTION holdkeeper.with_moves_saved(
     INOUT budget holdkeeper.budget, moves holdkeeper.credit_move[], at timestamptz
 ) LANGUAGE plpgsql AS $$
 BEGIN
@@ -63,12 +63,12 @@ DECLARE
     owed CONSTANT numeric := greatest(budget.spent - account.used, 0);
 BEGIN
     IF budget.spent < account.used THEN
-        budget := holdkeeper.moved(
+        budget := holdkeeper.with_moves_saved(
             budget, ARRAY(SELECT back FROM holdkeeper.give_back_moves(account, budget.spent, at) back), at);
     END IF;
     IF owed > 0 OR account.to_take_back > 0 THEN
-        budget := holdkeeper.moved(budget, (holdkeeper.pay(
-            holdkeeper.lots_of(account), owed, account.to_take_back, at)).moves, at);
+        budget := holdkeeper.with_moves_saved(
+            budget, (holdkeeper.pay(holdkeeper.lots_of(account), owed, account.to_take_back, at)).moves, at);
     END IF;
 END $$;
 
@@ -91,7 +91,7 @@ BEGIN
     RETURN ROW(account, ARRAY[made], ARRAY[first_move])::holdkeeper.credit_change;
 END $$;
 
--- As posted(), for a change that moves credit. `hold` is as the change leaves it, or NULL if that is closed.
+-- As posted(), for a change that moves credit. `hold` is as the change leaves it; NULL counts as closed.
 CREATE OR REPLACE FUNCTION holdkeeper.posted_to_credit(
     INOUT budget holdkeeper.budget, change holdkeeper.change, call holdkeeper.call, hold holdkeeper.hold, at timestamptz
 ) LANGUAGE plpgsql AS $$
@@ -112,7 +112,7 @@ BEGIN
         budget := holdkeeper.paid_up(budget, at);
     END IF;
     IF budget.has_kept_credit THEN
-        budget := holdkeeper.moved(budget, ARRAY(SELECT kept FROM holdkeeper.keeper_moves(
+        budget := holdkeeper.with_moves_saved(budget, ARRAY(SELECT kept FROM holdkeeper.moves_of_hold(
             budget.tenant_id, change.hold_id, greatest(change.charge, 0), holdkeeper.reserved(hold), at) kept), at);
     END IF;
     IF budget.warn_from IS NOT NULL THEN
@@ -140,7 +140,7 @@ DECLARE
     budget holdkeeper.budget;
 BEGIN
     FOR budget IN SELECT * FROM holdkeeper.budget stored WHERE tenant_id = ANY (change.budgets) AND prepaid LOOP
-        budget.held := budget.held - change.held_change;
+        budget.held := budget.held - change.held_change;  -- as it was when any credit lapsed
         budgets := array_append(budgets, CASE WHEN holdkeeper.is_current(budget, at) THEN budget
                                               ELSE holdkeeper.bring_up_to_date(budget, at, false) END);
     END LOOP;

@@ -7,16 +7,17 @@ RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     subject CONSTANT text := 'Budget ' || to_json(call.tenant);
     problem text := holdkeeper.terms_problem(call.terms, '{expires, priority, category}');
-    term CONSTANT text := CASE WHEN problem IS NULL THEN (
+    some_term CONSTANT text := CASE WHEN problem IS NULL THEN (
         SELECT min(key) FROM jsonb_object_keys(jsonb_strip_nulls(call.terms)) key) END;
 BEGIN
     problem := coalesce(problem, CASE
         WHEN NOT budget.prepaid THEN CASE
-            WHEN term IS NOT NULL THEN format('%s is not prepaid, so a grant on it takes no %s.', subject, term)
+            WHEN some_term IS NOT NULL
+                THEN format('%s is not prepaid, so a grant on it takes no %s.', subject, some_term)
             WHEN budget.cap IS NULL OR budget.settings -> 'caps' @? '$.* ? (@ == "0")' THEN format(
                 '%s has %s, so a grant would change nothing; set its cap instead.', subject,
                 CASE WHEN budget.cap IS NULL THEN 'no cap' ELSE 'a cap of 0' END) END
-        WHEN call.amount < 0 AND term IS NOT NULL THEN format('a negative grant takes no %s.', term)
+        WHEN call.amount < 0 AND some_term IS NOT NULL THEN format('a negative grant takes no %s.', some_term)
         WHEN holdkeeper.expiry_in(call.terms, at) <= at
             THEN format('expires must be in the future, and it is %s now.', holdkeeper.time_text(at))
         WHEN call.reference ^@ holdkeeper.allowance_prefix()
@@ -91,41 +92,6 @@ BEGIN
     RETURN holdkeeper.credit_answer('ok', holdkeeper.warned(budget, at));
 END $$;
 
--- The number of the last anniversary that is not after `at`, or 0.
-CREATE OR REPLACE FUNCTION holdkeeper.last_anniversary(account holdkeeper.credit_account, at timestamptz)
-RETURNS integer LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    -- No period is longer than this, so the search starts at or before the answer.
-    number integer := greatest(((at AT TIME ZONE account.timezone)::date - account.anchor::date) / CASE
-        account.anchor_every WHEN 'day' THEN 1 WHEN 'week' THEN 7 WHEN 'month' THEN 31 ELSE 366 END - 1, 0);
-BEGIN
-    WHILE holdkeeper.anniversary(account, number + 1) AT TIME ZONE account.timezone <= at LOOP
-        number := number + 1;
-    END LOOP;
-    RETURN number;
-END $$;
-
--- Whether an allowance that has begun would renew as it does if it had this `start`. One after its next renewal would
--- mean a pause.
-CREATE OR REPLACE FUNCTION holdkeeper.is_on_schedule(account holdkeeper.credit_account, start timestamptz)
-RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT start IS NULL OR start <= account.renews_at AND start IN (
-        account.starts_at, account.renews_at,
-        holdkeeper.anniversary(account, holdkeeper.last_anniversary(account, start)) AT TIME ZONE account.timezone)
-$$;
-
--- The account with an allowance that has granted nothing yet. If `start` has passed, the running period is due at once.
-CREATE OR REPLACE FUNCTION holdkeeper.with_start(
-    INOUT account holdkeeper.credit_account, start timestamptz, at timestamptz
-) LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    account.starts_at := start;
-    account.anchor := start AT TIME ZONE account.timezone;
-    account.anchor_every := account.allowance ->> 'every';
-    account.renewal := holdkeeper.last_anniversary(account, at);
-    account.renews_at := CASE WHEN account.allowance IS NOT NULL THEN greatest(start, at) END;
-END $$;
-
 -- The field `credit` of an allowance's audit record. Its keys are sorted, for the hash.
 CREATE OR REPLACE FUNCTION holdkeeper.allowance_record(account holdkeeper.credit_account) RETURNS json
 LANGUAGE sql STABLE AS $$
@@ -143,7 +109,7 @@ DECLARE
     new holdkeeper.credit_account := old;
 BEGIN
     new.allowance := holdkeeper.allowance_terms(call -> 'terms');
-    IF old.renews_at IS NULL OR old.renewal = 0 THEN
+    IF old.renews_at IS NULL OR old.renewal = 0 THEN  -- there is none, or it has not begun
         new := holdkeeper.with_start(
             new, coalesce(start, CASE WHEN old.renews_at IS NULL THEN at END, old.starts_at), at);
     ELSIF new.allowance IS NOT NULL AND NOT holdkeeper.is_on_schedule(old, start) THEN
@@ -194,45 +160,4 @@ BEGIN
         WHEN holdkeeper.is_late((call ->> 'not_after')::double precision) THEN holdkeeper.refusal('busy', NULL)
         WHEN call ->> 'op' = 'end_grant' THEN holdkeeper.decide_end_grant(call, holdkeeper.paid_up(budget, at), at)
         ELSE holdkeeper.decide_allowance(call, holdkeeper.paid_up(budget, at), at) END;
-END $$;
-
--- NULL unless the change from `stored` to `new` would drop credit.
-CREATE OR REPLACE FUNCTION holdkeeper.credit_refusal(stored holdkeeper.budget, new holdkeeper.budget, at timestamptz)
-RETURNS json LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    problem CONSTANT text := CASE WHEN NOT new.prepaid THEN holdkeeper.credit_in_the_way(stored, at) END;
-BEGIN
-    RETURN CASE WHEN problem IS NOT NULL
-                THEN holdkeeper.refusal('conflict', format('Budget %s has %s.', to_json(new.tenant_id), problem)) END;
-END $$;
-
--- What a budget has that keeps it from being deleted, or NULL.
-CREATE OR REPLACE FUNCTION holdkeeper.credit_in_the_way(budget holdkeeper.budget, at timestamptz) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    budget := holdkeeper.as_of(budget, at, false);
-    RETURN CASE
-        WHEN NOT budget.prepaid THEN NULL
-        WHEN budget.renews_at IS NOT NULL THEN 'an allowance; stop that first'
-        WHEN budget.has_kept_credit THEN 'credit that open holds have reserved; close those first'
-        WHEN budget.cap > budget.spent THEN 'credit; take that back with a negative grant first' END;
-END $$;
-
--- Comes before new settings are stored. What is due belongs under the old ones, and a deleted budget renews nothing.
--- A large plan would keep its budgets locked too long, so it leaves those that stay prepaid to their next calls.
-CREATE OR REPLACE FUNCTION holdkeeper.close_credit_before(budgets holdkeeper.budget[], at timestamptz) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    changed record;
-BEGIN
-    FOR changed IN
-        SELECT stored, new.prepaid FROM unnest(budgets) new,
-             LATERAL (SELECT stored FROM holdkeeper.budget stored
-                      WHERE tenant_id = new.tenant_id AND prepaid OFFSET 0) old
-        WHERE NOT new.prepaid OR cardinality(budgets) <= 200
-    LOOP
-        PERFORM holdkeeper.caught_up(changed.stored, at);
-        UPDATE holdkeeper.credit_account SET renews_at = NULL, due_at = NULL
-        WHERE tenant_id = (changed.stored).tenant_id AND NOT changed.prepaid;
-    END LOOP;
 END $$;

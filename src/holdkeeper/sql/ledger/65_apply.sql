@@ -86,7 +86,7 @@ BEGIN
                 budget := budgets[slot];
             END IF;
             IF holdkeeper.moves_credit(budget, change) THEN
-                changes := holdkeeper.recorded(changes, at);
+                changes := holdkeeper.record_changes_so_far(changes, at);
                 budgets[slot] := holdkeeper.posted_to_credit(budget, change, call, hold, at);
             ELSE
                 budgets[slot] := holdkeeper.posted(budget, change, at);
