@@ -1,10 +1,14 @@
 """`migrate` builds the indexes of large tables while calls go on."""
 
+import subprocess
+
 import psycopg
 import pytest
-from support import holdkeeper_json, migrated, sql, wait_until
+from support import environment, holdkeeper_json, migrated, sql, wait_until
 from support.books import SqlCaller
 from support.clients import start
+from support.commands import BIN
+from support.pgbouncer import PgBouncer
 from support.releases import frozen_site
 from support.roles import administer
 from support.sweeping import open_transaction
@@ -16,6 +20,9 @@ INDEXES = """SELECT pg_get_indexdef(indexrelid), indisvalid FROM pg_index
              WHERE indrelid = 'holdkeeper.charge'::regclass ORDER BY 1"""
 FILL = """INSERT INTO holdkeeper.charge (at, day, tenant_id, also, amount, kind, reference)
           SELECT now(), now(), 'filler', '{}', 0, 'adjust', repeat('x', 200) FROM generate_series(1, 5000)"""
+ASKING_FOR_TURN = """SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+                     AND query LIKE '%%pg_try_advisory_xact_lock%%'"""
+CHANGED_TIMEOUTS = "SELECT name FROM pg_settings WHERE source = 'session' AND name ~ 'timeout'"
 WRITING = "LOCK holdkeeper.charge IN ROW EXCLUSIVE MODE"  # a build waits for this transaction
 
 
@@ -65,6 +72,30 @@ def test_a_member_of_the_owner_that_does_not_inherit_its_rights_can_build(site, 
     administer(site.admin, "GRANT USAGE ON SCHEMA holdkeeper TO {}", site.names["other"])
     administer(site.admin, "GRANT SELECT ON holdkeeper.installation TO {}", site.names["other"])
     assert sql(migrated(site.other), INDEXES) == sql(fresh_template, INDEXES)
+
+
+def test_a_migrate_that_is_killed_leaves_a_build_running_which_the_next_one_waits_for(site, fresh_template):
+    with open_transaction(site.admin, WRITING):
+        with subprocess.Popen([BIN / "holdkeeper", "migrate"], env=environment(site.owner)) as killed:
+            wait_until_building(site.admin)
+            killed.kill()
+        [(index,)] = sql(site.admin, "SELECT index_relid FROM pg_stat_progress_create_index")
+        upgrade = start(migrated, site.owner)
+        wait_until(lambda: sql(site.admin, ASKING_FOR_TURN), what="the next migrate")
+    assert sql(upgrade.result(), INDEXES) == sql(fresh_template, INDEXES)
+    assert sql(site.admin, "SELECT indisvalid FROM pg_index WHERE indexrelid = %s", index) == [(True,)]
+
+
+def test_nodes_upgrade_through_a_small_pool_and_leave_no_setting_in_it(site, fresh_template):
+    with PgBouncer(site.owner, pool_size=2) as pooler:
+        with open_transaction(site.admin, WRITING):
+            upgrades = [start(migrated, pooler.url) for _ in range(3)]
+            wait_until_building(site.admin)
+        assert [upgrade.result(60) for upgrade in upgrades] == [pooler.url] * 3
+        with open_transaction(pooler.url, "SELECT") as one, open_transaction(pooler.url, "SELECT") as other:
+            for connection in (one, other):
+                assert connection.execute(CHANGED_TIMEOUTS).fetchall() == []
+    assert sql(site.owner, INDEXES) == sql(fresh_template, INDEXES)
 
 
 def wait_until_building(url):

@@ -20,6 +20,13 @@ _LARGE_TABLE_BYTES = 1 << 20
 _LONGEST_WAIT = "1min"  # for the transactions that were open when a build began; nothing waits behind it
 _POLL_SECONDS = 0.2
 
+# The server goes on with the build of a migrate that was killed, though that has lost its turn.
+_TAKE_TURN = f"""
+    SELECT WHERE pg_try_advisory_xact_lock({_LOCK_KEY}) AND NOT EXISTS (
+        SELECT FROM pg_stat_progress_create_index JOIN pg_locks USING (pid) JOIN pg_class ON pg_class.oid = relation
+        WHERE datname = current_database() AND relnamespace = 'holdkeeper'::regnamespace)
+"""
+
 
 def slow_indexes(connection: Connection, scripts: Scripts) -> list[Part]:
     """Those that a large table lacks, or has only as the invalid remains of a build."""
@@ -58,17 +65,23 @@ def _build(connection: Connection, index: Part) -> None:
 
 @contextmanager
 def _turn_to_build(connection: Connection) -> Iterator[None]:
-    """It polls, and keeps no snapshot: a build waits for every older snapshot, such as that of a waiting statement."""
-    with connection.transaction():
-        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-        while not connection.execute(f"SELECT WHERE pg_try_advisory_xact_lock({_LOCK_KEY})").rowcount:
-            time.sleep(_POLL_SECONDS)
-        yield
+    """It polls: a build would wait for a waiting statement, and may need the pooled connection that one takes up."""
+    while True:
+        with connection.transaction():
+            connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            if connection.execute(_TAKE_TURN).rowcount:
+                yield
+                return
+        time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
 def _session_settings(connection: Connection, settings: Mapping[str, str]) -> Iterator[None]:
+    # A pooler makes up its own process id, and would pass these settings on to its other clients.
+    if connection.execute("SELECT WHERE pg_backend_pid() <> %s", [connection.info.backend_pid]).rowcount:
+        yield
+        return
     for name, value in settings.items():
         connection.execute("SELECT set_config(%s, %s, false)", [name, value])
     try:
