@@ -277,6 +277,13 @@ def test_bad_arguments_are_named(books, report, arguments, words):
         getattr(books, report)(**{"first": QUARTER[0], "last": QUARTER[1]} | arguments)
 
 
+def test_a_cursor_that_is_cut_short_or_of_another_budget_gives_no_wrong_balance(books):
+    cursor = books.statement("org")[3].cursor
+    for tenant, after in [("acct", cursor), *(("org", cursor[:length]) for length in range(len(cursor)))]:
+        with pytest.raises(InvalidInput, match="after must be an entry of this statement"):
+            books.statement(tenant, after=after)
+
+
 def test_the_widest_range_of_days_is_the_whole(books):
     assert books.statement("org", date.min, date.max) == books.statement("org")
     assert books.spend(date.min, date.max, budget="org") == books.spend(*QUARTER, budget="org")

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from reprlib import repr as brief
 from tempfile import SpooledTemporaryFile
 from typing import Any, Generic, TypeAlias, TypeVar
+from zlib import crc32
 
 from psycopg.rows import dict_row
 
@@ -31,7 +33,7 @@ _STREAM_SECONDS = 3600
 _SPOOL_BYTES = 8 << 20  # kept in memory
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_CURSOR = re.compile(r"([0-9]{1,17})_([0-9]{1,18})_(-?[0-9]{1,40}(?:\.[0-9]{1,12})?)?")
+_CURSOR = re.compile(r"(([0-9]{1,17})_([0-9]{1,18})_(-?[0-9]{1,40}(?:\.[0-9]{1,12})?)?)_[0-9a-f]{8}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +112,8 @@ def statement(
         """statement_report(%(tenant)s::text, %(first)s::date, %(last)s::date,
                             ROW(%(at)s::timestamptz, %(place)s::bigint, %(opening)s::numeric),
                             %(limit)s::integer, %(newest_first)s::boolean)""",
-        {"first": first and days["first"], "last": last and days["last"]} | page | _position(after),
-        _entry,
+        {"first": first and days["first"], "last": last and days["last"]} | page | _position(tenant, after),
+        partial(_entry, tenant),
     )
 
 
@@ -130,19 +132,24 @@ def whole_statement(
         page.clear()  # before the next one is read
 
 
-def _entry(at: datetime, place: int, opening: Decimal | None, metadata: Any, **fields: Any) -> Entry:
-    cursor = f"{(at - _EPOCH) // _MICROSECOND}_{place}_{'' if opening is None else format_amount(opening)}"
-    return Entry(at=at.astimezone(UTC), metadata=metadata or {}, cursor=cursor, **fields)
+def _entry(budget: str, at: datetime, place: int, opening: Decimal | None, metadata: Any, **fields: Any) -> Entry:
+    position = f"{(at - _EPOCH) // _MICROSECOND}_{place}_{'' if opening is None else format_amount(opening)}"
+    return Entry(at=at.astimezone(UTC), metadata=metadata or {}, cursor=_cursor(budget, position), **fields)
 
 
-def _position(after: object) -> dict[str, Any]:
+def _cursor(budget: str, position: str) -> str:
+    """It carries a balance, which would be wrong if it were cut short or used for another budget. Hence a checksum."""
+    return f"{position}_{crc32(f'{budget} {position}'.encode()):08x}"
+
+
+def _position(budget: str, after: object) -> dict[str, Any]:
     """The fields of the cursor that `_entry` wrote."""
     if after is None:
         return dict.fromkeys(("at", "place", "opening"))
     cursor = after.cursor if isinstance(after, Entry) else after
-    if not isinstance(cursor, str) or not (found := _CURSOR.fullmatch(cursor)):
+    if not isinstance(cursor, str) or not (found := _CURSOR.fullmatch(cursor)) or cursor != _cursor(budget, found[1]):
         raise InvalidInput(f"after must be an entry of this statement or its cursor, not {brief(after)}.")
-    return {"at": _EPOCH + int(found[1]) * _MICROSECOND, "place": int(found[2]), "opening": found[3]}
+    return {"at": _EPOCH + int(found[2]) * _MICROSECOND, "place": int(found[3]), "opening": found[4]}
 
 
 def _days(first: object, last: object) -> dict[str, Any]:
