@@ -48,25 +48,34 @@ def test_the_front_page_has_health_and_the_fullest_budgets_first_with_exact_amou
         wait_until(lambda: page.reload() and page.get_by_role("heading", name="Healthy", exact=True).count())
 
 
-def test_the_front_page_leads_with_the_budgets_that_refuse_on_their_own_present_day(page, ledger):
-    set_clock(ledger, utc("2026-05-10 14:00"))
-    for tenant, zone in [("tokyo", "Asia/Tokyo"), ("london", "UTC"), ("lima", "America/Lima"), ("gone", "UTC")]:
-        ledger.set_budget(tenant, cap=10, timezone=zone)
-        refuse(ledger, tenant, 11, times=2)
-    ledger.delete_budget("gone")
-    ledger.set_budget("watched", cap=0, mode="observe")
-    ledger.reserve("watched", 1, ttl=None)
-    refuse(ledger, "lima", 11)
+def test_the_front_page_leads_with_the_budgets_that_are_being_refused_now(page, ledger):
+    set_clock(ledger, utc("2026-05-10 14:50"))  # ten minutes before midnight in Tokyo
+    for tenant in ("monthly", "daily", "raised", "freed", "watched", "gone"):
+        ledger.set_budget(tenant, cap=10, period="day" if tenant == "daily" else "month", timezone="Asia/Tokyo")
+        hold = ledger.reserve(tenant, 8, ttl=None, reference="job")
+        refuse(ledger, tenant, 50)
+        refuse(ledger, tenant, 3, times=2 if tenant == "monthly" else 1)
+        if tenant != "freed":
+            ledger.settle(hold.id, 8)
 
-    def refusing_at(time):
-        set_clock(ledger, utc(time))
+    def refused_at(time):
+        set_clock(ledger, utc(f"2026-05-10 {time}"))
         page.reload()
-        return [row.partition(" monthly")[0] for row in rows(page, "Refusals today")]
+        return [row.split()[0] for row in rows(page, "Being refused now")]
 
-    assert refusing_at("2026-05-10 16:00") == ["lima 3 refused", "london 2 refused"]
-    assert [text.split()[0] for text in page.locator("h2").all_inner_texts()] == ["Unhealthy", "Refusals", "Budgets"]
-    assert refusing_at("2026-05-11 01:00") == ["lima 3 refused"]
-    assert refusing_at("2026-05-11 06:00") == []
+    assert refused_at("14:55") == ["monthly", "daily", "freed", "gone", "raised", "watched"]
+    assert rows(page, "Being refused now")[0].startswith("monthly 3 refused monthly · the last, of 3.00, 5m ago")
+    assert [text.split()[0] for text in page.locator("h2").all_inner_texts()] == ["Unhealthy", "Being", "Budgets"]
+    ledger.set_budget("raised", cap=11)
+    ledger.release(ledger.find("freed", "job").id)
+    ledger.set_budget("watched", mode="observe")
+    ledger.reserve("watched", 3, ttl=None)
+    ledger.delete_budget("gone")
+    assert refused_at("14:59") == ["monthly", "daily"]
+    assert refused_at("15:01") == ["monthly"]
+    refuse(ledger, "monthly", 3)
+    assert refused_at("15:30") == ["monthly"]
+    assert refused_at("16:02") == []
 
 
 def test_budgets_in_use_come_before_finished_ones_however_full_or_recent(page, ledger):
@@ -255,7 +264,7 @@ def test_paging_shows_every_row_of_every_long_list_once(page, ledger):
         return texts
 
     page.reload()
-    assert every("Refusals", "tbody bdi") == tenants
+    assert every("Being refused", "tbody bdi") == tenants
     search(page, "KEY-")
     assert sorted(every("Budgets", "tbody bdi")) == tenants
     search(page, "team")

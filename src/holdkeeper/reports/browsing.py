@@ -22,11 +22,27 @@ _HAS_DEFAULTS_LINK = """NOT own ? 'also' AND tenant_id ^@ ANY (%(linking)s::text
     AND CASE WHEN follows = ANY (%(prefixes)s::text[]) THEN follows = ANY (%(linking)s::text[])
              WHEN follows IS NOT NULL THEN %(parent)s = ANY (holdkeeper.links_of(tenant_id, NULL)) END"""
 
-# The first test of `day` is for the index: no zone is more than a day behind UTC.
+# The tests of `day` against UTC are for the index: no zone is more than a day behind it.
 _REFUSED_TODAY = """
     SELECT tenant_id AS tenant, refused FROM holdkeeper.refusal_count JOIN holdkeeper.budget USING (tenant_id)
-    WHERE day >= (SELECT (holdkeeper.clock() AT TIME ZONE 'UTC')::date - 1)
+    WHERE tenant_id = ANY (%s) AND day >= (SELECT holdkeeper.utc_day(holdkeeper.clock()) - 1)
       AND day = holdkeeper.local_day(budget, (SELECT holdkeeper.clock())) AND refused > 0
+"""
+# OFFSET 0 makes the sorting come first, so that balances are worked out only until the page is full.
+_REFUSING = """
+    WITH since AS (
+        SELECT holdkeeper.clock() - interval '1 hour' AS at
+    ), latest AS (
+        SELECT DISTINCT ON (tenant_id) tenant_id, refused, last_at, last_amount FROM holdkeeper.refusal_count
+        WHERE day >= (SELECT holdkeeper.utc_day(at) - 1 FROM since) AND last_at > (SELECT at FROM since)
+        ORDER BY tenant_id, last_at DESC
+    )
+    SELECT tenant_id AS tenant, refused, last_at, last_amount
+    FROM (SELECT * FROM latest ORDER BY refused DESC, tenant_id OFFSET 0) ranked
+    WHERE (SELECT budget.defined AND budget.mode <> 'observe' AND holdkeeper.lacks_room(budget, last_amount)
+           FROM holdkeeper.budget stored, holdkeeper.as_of(stored, holdkeeper.clock(), false) budget
+           WHERE stored.tenant_id = ranked.tenant_id)
+    ORDER BY refused DESC, tenant_id LIMIT %s OFFSET %s
 """
 
 
@@ -51,13 +67,15 @@ def members(database: Database, parent: str, *, limit: int, offset: int) -> list
 
 
 def refusing_budgets(database: Database, *, limit: int, offset: int) -> list[dict[str, Any]]:
-    """Each `tenant` that has `refused` calls on its own present day, the most first."""
-    query = f"{_REFUSED_TODAY} AND {_IS_KNOWN} ORDER BY refused DESC, tenant_id LIMIT %s OFFSET %s"
-    return database.rows(query, [limit, offset], needs="ledger")
+    """Each `tenant` that refused a call in the last hour, and would still refuse its `last_amount`.
+
+    Those that `refused` the most calls on that day come first.
+    """
+    return database.rows(_REFUSING, [limit, offset], needs="ledger")
 
 
 def refused_today(database: Database, names: list[str]) -> dict[str, int]:
-    rows = database.rows(f"{_REFUSED_TODAY} AND tenant_id = ANY (%s)", [names], needs="ledger")
+    rows = database.rows(_REFUSED_TODAY, [names], needs="ledger")
     return {row["tenant"]: row["refused"] for row in rows}
 
 

@@ -25,10 +25,13 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     is_observed CONSTANT boolean := budget.mode = 'observe';
 BEGIN
-    INSERT INTO holdkeeper.refusal_count AS counted (tenant_id, day, refused, observed)
-    VALUES (budget.tenant_id, holdkeeper.local_day(budget, at), (NOT is_observed)::integer, is_observed::integer)
+    INSERT INTO holdkeeper.refusal_count AS counted (tenant_id, day, refused, observed, last_at, last_amount)
+    VALUES (budget.tenant_id, holdkeeper.local_day(budget, at), (NOT is_observed)::integer, is_observed::integer,
+            CASE WHEN NOT is_observed THEN at END, CASE WHEN NOT is_observed THEN requested END)
     ON CONFLICT (tenant_id, day) DO UPDATE SET
-        refused = counted.refused + excluded.refused, observed = counted.observed + excluded.observed;
+        refused = counted.refused + excluded.refused, observed = counted.observed + excluded.observed,
+        last_at = coalesce(excluded.last_at, counted.last_at),
+        last_amount = coalesce(excluded.last_amount, counted.last_amount);
     IF (is_observed OR budget.warn_from IS NOT NULL) AND holdkeeper.mark(
         budget.tenant_id, budget.period || CASE WHEN is_observed THEN ' observed' ELSE ' refused' END, budget.first_day)
     THEN

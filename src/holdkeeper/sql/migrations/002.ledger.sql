@@ -304,10 +304,12 @@ DROP TABLE holdkeeper.pile;
 ALTER TABLE holdkeeper.receipt ADD also text[], ADD metadata jsonb;
 
 CREATE TABLE holdkeeper.refusal_count (
-    tenant_id text COLLATE "C" NOT NULL,
-    day       date NOT NULL,    -- in the budget's time zone
-    refused   bigint NOT NULL,
-    observed  bigint NOT NULL,  -- admitted, since the budget was only observing
+    tenant_id   text COLLATE "C" NOT NULL,
+    day         date NOT NULL,    -- in the budget's time zone
+    refused     bigint NOT NULL,
+    observed    bigint NOT NULL,  -- admitted, since the budget was only observing
+    last_at     timestamptz,      -- of the last call that it refused
+    last_amount numeric,
     PRIMARY KEY (tenant_id, day)
 ) WITH (fillfactor = 70);
 CREATE INDEX refusal_count_by_day ON holdkeeper.refusal_count (day);
