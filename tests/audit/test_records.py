@@ -120,9 +120,11 @@ def test_every_change_is_recorded_without_its_reference_note_or_metadata(url):
     records = exported(url)
     assert "private" not in json.dumps(records)
     assert_paths_are_unique_and_safe(records)
-    about = [record["extra"].get("hold_id") for record in records]
+    about = [record["extra"].get("hold_id") for record in records if record["extra"]["kind"] != "ai.credit_used"]
     assert [about.count(str(id)) for id in (settled, released, expired, judged)] == [5, 2, 4, 2]
-    assert about.count(None) == len(others) + 5
+    assert about.count(None) == len(others) + 4
+    used = [record["extra"]["amount_usd"] for record in records if record["extra"]["kind"] == "ai.credit_used"]
+    assert sum(map(float, used)) == -0.5 + 3 - 1
 
 
 @pytest.mark.parametrize(
