@@ -4,7 +4,8 @@ import json
 
 import pytest
 from support import sql, wait_until
-from support.books import figures, spend, wait_for_lock_waiters
+from support.books import SqlCaller, figures, spend
+from support.ways import WAYS, calling
 
 from holdkeeper import OverBudget
 
@@ -14,6 +15,12 @@ def apply_in_turn(connection, *references):
     calls = json.dumps([{"op": "reserve", "tenant": "acme", "amount": 1, "reference": name} for name in references])
     [(answers,)] = connection.execute("SELECT holdkeeper.apply(%s::json, 5, NULL, NULL, true)", [calls])
     return [answer["status"] for answer in answers]
+
+
+def is_free_while_a_call_waits(url, table, tenant):
+    waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    query = f"SELECT FROM holdkeeper.{table} WHERE tenant_id = %s AND EXISTS ({waiting}) FOR UPDATE SKIP LOCKED"
+    return sql(url, query, tenant)
 
 
 @pytest.fixture
@@ -61,11 +68,19 @@ def test_a_reserve_over_its_keys_cap_queues_with_the_key_unlocked(ledger, url, b
     ledger.set_budget("key", cap=amount - 1, mode=mode, also=["acme"])
     ahead = stop_queues()
     call = background.submit(ledger.reserve, "key", amount, ttl=60)
-    wait_for_lock_waiters(url)
-    free_while_it_waits = """
-        SELECT FROM holdkeeper.budget WHERE tenant_id = 'key' AND EXISTS (
-            SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock')
-        FOR UPDATE SKIP LOCKED"""
-    wait_until(lambda: sql(url, free_while_it_waits), timeout=10)
+    wait_until(lambda: is_free_while_a_call_waits(url, "budget", "key"))
     ahead.commit()
     assert isinstance(call.exception(), OverBudget) if mode == "enforce" else call.result().amount == amount
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_settle_that_waits_for_a_locked_budget_leaves_its_hold_free(ledger, url, connect, background, way):
+    """Or its lease could not be renewed meanwhile."""
+    hold, transaction = ledger.reserve("acme", 5, ttl=60), connect()
+    SqlCaller(transaction).reserve("acme", 1, ttl=60)
+    with calling(url, way) as caller:
+        call = background.submit(caller.settle, hold.id, 2)
+        wait_until(lambda: is_free_while_a_call_waits(url, "hold", "acme"))
+        assert ledger.heartbeat(hold.id).expires_at > hold.expires_at
+        transaction.commit()
+        assert call.result() == "ok"
