@@ -89,7 +89,7 @@ class Engine:
 
     def answer_async(self, request: Request) -> Awaitable[Any]:
         if isinstance(request, Change):
-            return self._reserve_async(request) if _can_be_repeated(request.call) else self._change_async(request)
+            return self._reserve_async(request) if _may_reuse_reference(request.call) else self._change_async(request)
         return self._query_async(request) if isinstance(request, Query) else _work_async(request)
 
     def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
@@ -101,7 +101,7 @@ class Engine:
         return ticket
 
     def _change(self, change: Change) -> Result:
-        earlier = _can_be_repeated(change.call) and self._withdrawals.in_the_way_of(change.call)
+        earlier = _may_reuse_reference(change.call) and self._withdrawals.in_the_way_of(change.call)
         if earlier and wait(earlier, self.database.timeout).not_done:
             raise _still_withdrawing()
         ticket = self._ticket(change)
@@ -158,8 +158,8 @@ class Engine:
         return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
 
 
-def _can_be_repeated(call: Call) -> bool:
-    """Whether it is a reserve with its caller's own reference, which an earlier one may have had too."""
+def _may_reuse_reference(call: Call) -> bool:
+    """Whether it is a reserve whose caller chose its reference. Otherwise that is the hold's id, and so is unique."""
     return call["op"] == "reserve" and call["reference"] is not call["hold_id"]
 
 

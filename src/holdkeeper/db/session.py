@@ -103,7 +103,8 @@ class Session:
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
         self._server_clock_offset = server_now - self.checked_at
-        # A pooler makes up its own process id, and could send the next call to a server that has not prepared it.
+        # Only on a direct connection, since a pooler could send the next call to another backend. A pooler gives itself
+        # away by making up the process id that it tells its clients.
         if self._is_prepared is None and self.kind == "ledger" and backend_pid == self.connection.pgconn.backend_pid:
             self.connection.pgconn.send_prepare(_PREPARED, _SUBMIT)
             reply = self._await_reply(None)

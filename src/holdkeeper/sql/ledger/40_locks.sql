@@ -1,8 +1,9 @@
--- Locking budgets and holds. Nothing here waits for long while it has a row locked, so no call can be in a deadlock.
+-- Locking budgets and holds. A batch locks its holds without waiting, then waits for its turn, then locks its budgets.
+-- It never queues with a budget locked, and its waits for budgets are short, so no call can be in a deadlock.
 -- Rows that stay locked are left out of the result. Their calls are answered `busy`, and are sent again.
 
 -- Batches that need the same budget queue here first. Only batches queue, and each commits at once. So this wait is
--- short, and a budget that is still locked after it is in someone else's transaction.
+-- short, and a budget that stays locked after it is in someone else's transaction.
 -- Budgets share 1,024 queues. Each is a row, since a row's lock goes to a process that is running before one that
 -- sleeps, which an advisory lock's does not.
 CREATE TABLE IF NOT EXISTS holdkeeper.turn (queue integer PRIMARY KEY);
@@ -11,10 +12,13 @@ INSERT INTO holdkeeper.turn (queue) SELECT generate_series(0, 1023) ON CONFLICT 
 CREATE OR REPLACE FUNCTION holdkeeper.queue_of(name text) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$ SELECT hashtext(name) & 1023 $$;
 
--- A quicker way to the front, for when the queue is empty. Whoever comes meanwhile waits for this lock first.
+-- A lone call on one budget need not lock its queue's row if it gets this advisory lock, which is quicker. Batches on
+-- one budget take that lock shared, so they wait for such a call, and none can skip them. Batches on several do not,
+-- since they could need hundreds. They may find one such call still at work, and wait for the budget itself.
 CREATE OR REPLACE FUNCTION holdkeeper.skips_queue(name text) RETURNS boolean
 LANGUAGE sql AS $$ SELECT pg_try_advisory_xact_lock(1752132710, holdkeeper.queue_of(name)) $$;
 
+-- Queues are joined in order, so a transaction must do this only once.
 CREATE OR REPLACE FUNCTION holdkeeper.wait_for_turn(names text[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN

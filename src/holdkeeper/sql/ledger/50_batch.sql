@@ -63,14 +63,14 @@ CREATE TYPE holdkeeper.locked_batch AS (
     calls         holdkeeper.call[],
     holds         holdkeeper.hold[],
     budgets       holdkeeper.budget[],
-    used          text[],  -- the budgets that take a default if they have none
+    used          text[],  -- the names that take a default if they have no budget yet
     has_reference boolean
 );
 
 -- Locks the holds that the calls name by id, which tell it their budgets, and then all the budgets.
 -- `wait_for` names a budget that an earlier attempt found locked. It gets `lock_wait_ms` before any other row is
--- locked, so that the wait delays nobody else. The other budgets share as long again, or two busy ones would never be
--- won together.
+-- locked, so that the wait delays nobody else, not even a heartbeat on one of these holds. The other budgets share as
+-- long again, or two busy ones would never be won together.
 CREATE OR REPLACE FUNCTION holdkeeper.lock_batch(
     asked holdkeeper.batch, lock_wait_ms integer, wait_for text, takes_turn boolean
 ) RETURNS holdkeeper.locked_batch LANGUAGE plpgsql AS $$

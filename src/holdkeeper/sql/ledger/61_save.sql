@@ -1,7 +1,8 @@
 -- Storing what calls have decided: a statement for each table, however many calls there are. A lone call has
 -- statements of its own, since those for arrays take a third longer to start.
 
--- A budget's row keeps the total of its latest quarter, which saves each charge a write. This stores older ones.
+-- A budget's row keeps the total of its latest quarter, which saves each charge a write. This adds it to quarter_total
+-- once `at` is in another quarter. The caller must then start the row's total afresh.
 CREATE OR REPLACE FUNCTION holdkeeper.close_quarters(budgets holdkeeper.budget[], at timestamptz) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -12,7 +13,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- One decision that is no grant or give-back. `budgets` are its own, in its order, before it is posted to them.
+-- Posts and stores a lone reserve, progress, settle or release that gives nothing back. `budgets` are its hold's,
+-- locked and not yet changed.
 CREATE OR REPLACE FUNCTION holdkeeper.save_alone(
     new holdkeeper.hold, change holdkeeper.change, budgets holdkeeper.budget[], at timestamptz
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -51,6 +53,7 @@ BEGIN
         WHERE tenant_id = after.tenant_id;
         CONTINUE WHEN change.charge = 0;
 
+        -- The budget's lock keeps others from inserting the same day, and an upsert is slower.
         day := holdkeeper.local_day(after, at);
         UPDATE holdkeeper.daily_total SET spent_usd = spent_usd + change.charge
         WHERE tenant_id = after.tenant_id AND period = day;

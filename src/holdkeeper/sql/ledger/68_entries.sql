@@ -30,6 +30,7 @@ END $$;
 CREATE SEQUENCE IF NOT EXISTS holdkeeper.flushes;
 
 -- A commit waits for the disk only if its transaction has written to the log. This is the cheapest such write.
+-- It sets its own rights here, so that privileges.sql adds none of the planner's settings, which would slow it.
 CREATE OR REPLACE FUNCTION holdkeeper.write_to_log() RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -38,7 +39,8 @@ END $$;
 
 -- Makes this transaction's commit wait until all that was committed before it is on disk, and on a synchronous standby.
 -- Nothing but a cancel ends a wait for a standby, and some proxies pass none on. So each `sender` has one such wait at
--- a time: its retries give up here instead of piling up in the server.
+-- a time: its retries give up here after 1 s instead of piling up in the server.
+-- It is one expression, run from left to right, so that the server inlines it. Each setting is changed only if need be.
 CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean
 LANGUAGE sql AS $$
     SELECT (pg_try_advisory_xact_lock(1752132709, sender) IS NOT FALSE
@@ -68,7 +70,7 @@ BEGIN
     IF kind = 'money' THEN
         answers := holdkeeper.apply(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
     ELSE
-        ignored := set_config('lock_timeout', '2s', true);  -- its client may have gone
+        ignored := set_config('lock_timeout', '2s', true);  -- its client may have gone; apply() sets its own
         IF kind = 'verdicts' THEN
             answers := holdkeeper.apply_verdicts(calls, lock_wait_ms, wait_for, client_version, wait_for IS NULL);
         ELSE
