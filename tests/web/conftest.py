@@ -1,13 +1,15 @@
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 from playwright.sync_api import sync_playwright
-from support import environment, require_program
+from support import environment, require_program, sql
 from support.commands import BIN
 
 from holdkeeper import Ledger
+
+NAME = "support_page"
 
 
 class Ui:
@@ -27,26 +29,43 @@ class Ui:
         return response.text
 
 
+@contextmanager
+def serving(url, *args):
+    command = [BIN / "holdkeeper", "ui", *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(url), text=True, **pipes) as process:
+        try:
+            started = Ui(process)
+            with started.client:
+                yield started
+        finally:
+            process.kill()
+
+
 @pytest.fixture
 def serve():
     """`serve(url, *args)` starts the command, which ends with the test."""
     with ExitStack() as stack:
-
-        def start(url, *args):
-            command = [BIN / "holdkeeper", "ui", *map(str, args)]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            process = stack.enter_context(subprocess.Popen(command, env=environment(url), text=True, **pipes))
-            stack.callback(process.kill)
-            started = Ui(process)
-            stack.enter_context(started.client)
-            return started
-
-        yield start
+        yield lambda url, *args: stack.enter_context(serving(url, *args))
 
 
 @pytest.fixture
-def ui(serve, url):
-    return serve(url)
+def url(postgres, fresh_template):
+    """A new, migrated database. It always has the same name, so that tests can share a server."""
+    sql(postgres.url, f"ALTER DATABASE {httpx.URL(postgres.create_database(fresh_template)).path[1:]} RENAME TO {NAME}")
+    yield postgres.url_for(NAME)
+    postgres.drop_database(postgres.url_for(NAME))
+
+
+@pytest.fixture(scope="session")
+def shared_ui(postgres):
+    with serving(postgres.url_for(NAME)) as started:
+        yield started
+
+
+@pytest.fixture
+def ui(shared_ui, url):
+    return shared_ui
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import psycopg
+import pytest
 from support import Standby, environment, holdkeeper, migrated, sql, wait_until
 from support.clients import start, waiters
 from support.holds import seed
@@ -16,6 +17,12 @@ from holdkeeper import Ledger
 from holdkeeper.testing import lapse
 
 NO_SUCH_ID = "00000000-0000-0000-0000-000000000000"
+
+
+@pytest.fixture
+def ui(serve, url):
+    """A server for this test alone."""
+    return serve(url)
 
 
 def test_it_answers_only_on_loopback_and_only_with_the_token_which_it_never_repeats(ui, ledger):
