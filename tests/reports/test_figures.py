@@ -12,6 +12,8 @@ from support.finance import BUDGETS, FEBRUARY, JANUARY, MARCH, QUARTER, keep_boo
 from support.releases import frozen_site
 
 from holdkeeper import InvalidInput, Ledger, UnknownTenant
+from holdkeeper.db.connection import Database
+from holdkeeper.reports.budget_details import daily_spend
 from holdkeeper.testing import set_clock
 
 RANGES = (JANUARY, FEBRUARY, MARCH, (None, None), (FEBRUARY[0], None), (None, JANUARY[1]))
@@ -38,6 +40,14 @@ def assert_each_day_is_a_part_of(whole, ledger, tenant):
         wanted = [entry for entry in whole if entry.day == day]
         assert paged(ledger, tenant, day, day, limit=2) == wanted
         assert paged(ledger, tenant, day, day, limit=3, newest_first=True) == wanted[::-1]
+
+
+def assert_totals_give_the_same_days(ledger, url, tenant):
+    by_day = {date.fromisoformat(row.key): row.spent for row in ledger.spend(date.min, date.max, "day", tenant)}
+    with Database(url, timeout=60) as database:
+        for first, last in [(date.min, date.max), *((day, day) for day in by_day)]:
+            wanted = {day: spent for day, spent in by_day.items() if spent and first <= day <= last}
+            assert daily_spend(database, tenant, first, last) == wanted
 
 
 def test_spend_by_tenant_dates_a_charge_in_its_tenants_zone_and_a_refund_when_it_is_made(books):
@@ -192,6 +202,8 @@ def test_no_later_change_alters_a_closed_month(ledger, url):
     for name in ("org", "acct", "acct:idle", "key:tokyo", "key:la"):
         ledger.set_budget(name, timezone="Pacific/Kiritimati")
     assert closed() == before
+    for name in BUDGETS:
+        assert_totals_give_the_same_days(ledger, url, name)
     assert problems(url) == []
 
 
@@ -220,7 +232,7 @@ def test_a_charge_is_on_the_statement_of_each_of_its_eight_budgets(ledger):
     assert ledger.statement("b unused") == []
 
 
-def test_the_zones_that_are_furthest_apart_lose_no_charge(ledger):
+def test_the_zones_that_are_furthest_apart_lose_no_charge(ledger, url):
     start = utc("2026-01-30")
     set_clock(ledger, start)
     ledger.set_budget("org", prepaid=True)
@@ -233,6 +245,9 @@ def test_the_zones_that_are_furthest_apart_lose_no_charge(ledger):
     whole = ledger.statement("org")
     assert [entry.balance for entry in whole] == list(range(-1, -41, -1))
     assert_each_day_is_a_part_of(whole, ledger, "org")
+    for zone in ("Asia/Kathmandu", "Etc/GMT+12", "Pacific/Kiritimati"):
+        ledger.set_budget("org", timezone=zone)
+        assert_totals_give_the_same_days(ledger, url, "org")
 
 
 def test_the_books_of_0_1_have_statements_that_lead_to_their_balances(postgres):
@@ -244,6 +259,7 @@ def test_the_books_of_0_1_have_statements_that_lead_to_their_balances(postgres):
             whole = ledger.statement(budget.tenant)
             assert whole[-1].balance == budget.balance.cap - budget.balance.spent
             assert_each_day_is_a_part_of(whole, ledger, budget.tenant)
+            assert_totals_give_the_same_days(ledger, site.owner, budget.tenant)
 
 
 def test_a_misspelt_budget_is_an_error_and_not_an_empty_report(books):

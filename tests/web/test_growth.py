@@ -6,6 +6,7 @@ import pytest
 from support import sql, wait_until
 from support.books import spend
 from support.credit import day
+from support.finance import load_charges
 
 from holdkeeper import Ledger
 from holdkeeper.testing import set_clock
@@ -71,6 +72,16 @@ def test_no_page_reads_more_rows_beside_ten_times_the_charges(ui, url, hold):
     later = {path: work_of(ui, url, path, ROWS_READ) for path in paths}
     assert min(later.values()) > 0
     assert {path: (at_first[path], later[path]) for path in paths if later[path] > 1.1 * at_first[path] + 20} == {}
+
+
+def test_a_busy_organisations_spend_comes_from_totals_until_a_split_is_chosen(ui, url):
+    charges = 30_000
+    with Ledger(url, timeout=120) as ledger:
+        load_charges(ledger, url, charges)
+    assert work_of(ui, url, "spend?tenant=org", ROWS_READ) < charges / 2
+    unsplit, split = ui.get("spend?tenant=org"), ui.get("spend?tenant=org&by=metadata.model")
+    assert "7,250.00" in unsplit and "2026-01-15: 250.00" in unsplit and "by=metadata.model" in unsplit
+    assert "7,250.00" in split and "<bdi>m2</bdi>" in split
 
 
 def test_a_list_works_out_only_its_own_page_of_balances(ui, url, hold):

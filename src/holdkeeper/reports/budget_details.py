@@ -1,5 +1,7 @@
 """What the support page shows of one budget, besides its balance and the reports that commands share."""
 
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 from holdkeeper.db.connection import Database
@@ -21,6 +23,18 @@ def calendar(database: Database, tenant: str, timezone: str | None = None) -> di
         needs="ledger",
     )
     return rows[0] if rows else None
+
+
+def daily_spend(database: Database, tenant: str, first: date, last: date) -> dict[date, Decimal]:
+    """Oldest first, and without the days that add up to 0."""
+    query = "SELECT day, spent FROM holdkeeper.daily_spend_report(%s, %s, %s)"
+    return {row["day"]: row["spent"] for row in database.rows(query, [tenant, first, last], needs="ledger")}
+
+
+def has_more_charges(database: Database, tenant: str, first: date, last: date, *, than: int) -> bool:
+    query = "SELECT holdkeeper.count_charges(%s, %s, %s, %s::integer) AS charges"
+    [row] = database.rows(query, [tenant, first, last, than + 1], needs="ledger")
+    return bool(row["charges"] > than)
 
 
 def daily_refusals(database: Database, tenant: str, *, limit: int, offset: int) -> list[dict[str, Any]]:

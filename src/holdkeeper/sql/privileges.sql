@@ -33,7 +33,7 @@ DECLARE
         unstored_credit, due_moves, lacks_room, grants_of, allowance_record}';
     for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,
         utc_day, has_prefix, grant_names, credit_entries, charge_entries, nearest_charge_times, balance_before,
-        nearest_credit_times, page_span}';
+        nearest_credit_times, page_span, daily_spend_report, count_charges}';
     owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = 'holdkeeper.installation'::regclass);
     has_ledger CONSTANT boolean := (SELECT kind = 'ledger' FROM holdkeeper.installation);
     host_tables CONSTANT text := $name$@host@.cost_ledger, @host@.cost_ledger_hold$name$;

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from datetime import date
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from functools import partial
 from heapq import nlargest
 from typing import Any
@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from holdkeeper.db.connection import Database
-from holdkeeper.errors import UnknownTenant
+from holdkeeper.errors import InvalidInput, UnknownTenant
 from holdkeeper.events.store import list_events
 from holdkeeper.model import Spend
 from holdkeeper.reports import browsing, budget_details, budgets, finance, holds
 from holdkeeper.reports.credit_outlook import allowance, next_expiry
 from holdkeeper.reports.settings import stored_budget
 from holdkeeper.web import address
-from holdkeeper.web.rendering import render
+from holdkeeper.web.rendering import DIGITS, render
 
 _USUAL_DAYS = 30
 _LATEST_ENTRIES = 5
@@ -29,6 +29,7 @@ _LIST = 20
 _STATEMENT_ROWS = 50
 _ENTRIES_SAMPLED = 200
 _KEYS_OFFERED = 6
+_MOST_CHARGES_SPLIT_UNASKED = 10_000  # a split reads each charge
 
 
 def summary(request: Request, database: Database) -> Response:
@@ -63,15 +64,20 @@ def spend(request: Request, database: Database) -> Response:
     first, last = address.days(request)
     if "from" not in query:  # an empty one means all time
         first = date.fromordinal(max((last or subject["today"]).toordinal() - _USUAL_DAYS + 1, 1))
-    report = partial(finance.spend, first or date.min, last or date.max, budget=tenant)
+    days = first or date.min, last or date.max
 
     has_members, splits = _ways_to_split(database, tenant, first, last)
-    usual_split = "tenant" if has_members or not splits else splits[0]
-    by = f"metadata.{query['key']}" if query.get("key") else query.get("by") or usual_split
-    split, own = _largest_first(request, report(by=by).stream(database), tenant)
-    days = {date.fromisoformat(row.key): row for row in report(by="day").stream(database) if row.key}
-    found = {"has_members": has_members, "splits": splits, "split": split, "own": own, "days": days}
-    return render(request, "spend", first=first, last=last, by=by, **subject, **found)
+    by = f"metadata.{query['key']}" if query.get("key") else query.get("by")
+    if by and by != "tenant" and not by.startswith("metadata."):
+        raise InvalidInput("“by” must be tenant or metadata.KEY.")
+    if not by and not budget_details.has_more_charges(database, tenant, *days, than=_MOST_CHARGES_SPLIT_UNASKED):
+        by = "tenant" if has_members or not splits else splits[0]
+    split, totals = None, None
+    if by:
+        split, totals = _largest_first(request, finance.spend(*days, by, tenant).stream(database), tenant)
+    found = {"has_members": has_members, "splits": splits, "by": by, "split": split, "totals": totals}
+    by_day = budget_details.daily_spend(database, tenant, *days)
+    return render(request, "spend", first=first, last=last, days=by_day, **subject, **found)
 
 
 def _ways_to_split(database: Database, tenant: str, first: date | None, last: date | None) -> tuple[bool, list[str]]:
@@ -85,21 +91,30 @@ def _ways_to_split(database: Database, tenant: str, first: date | None, last: da
     )
 
 
-def _largest_first(request: Request, rows: Iterator[Spend], own_key: str) -> tuple[address.Page, Decimal]:
-    """A page of the rows, and the spend of one of them. There may be millions, so they are read once and not kept."""
-    own = Decimal(0)
+@dataclass(slots=True)
+class _Totals:
+    spent: Decimal = Decimal(0)
+    own: Decimal = Decimal(0)
+    charges: int = 0
 
-    def spent(row: Spend) -> Decimal:
-        nonlocal own
-        if row.key == own_key:
-            own = row.spent
-        return row.spent
+
+def _largest_first(request: Request, rows: Iterator[Spend], own_key: str) -> tuple[address.Page, _Totals]:
+    """A page of the rows, and the totals of them all. There may be millions, so they are read once and not kept."""
+    totals = _Totals()
+
+    def counted() -> Iterator[Spend]:
+        for row in rows:
+            totals.spent += row.spent
+            totals.charges += row.charges
+            if row.key == own_key:
+                totals.own = row.spent
+            yield row
 
     def fetch(limit: int, offset: int) -> address.Rows:
-        return [asdict(row) for row in nlargest(offset + limit, rows, key=spent)[offset:]]
+        return [asdict(row) for row in nlargest(offset + limit, counted(), key=lambda row: row.spent)[offset:]]
 
-    page = address.page(request, "split", fetch, _LIST)
-    return page, own
+    with localcontext(prec=DIGITS):
+        return address.page(request, "split", fetch, _LIST), totals
 
 
 def statement(request: Request, database: Database) -> Response:

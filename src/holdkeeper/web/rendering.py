@@ -17,7 +17,7 @@ from holdkeeper.web import address
 
 _LONGEST_UNBROKEN_AMOUNT = 14
 _HUGE_AMOUNT = 10**9
-_DIGITS = 60  # Python's usual 28 would round a sum of large amounts
+DIGITS = 60  # Python's usual 28 would round a sum of large amounts
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **values: Any) -> HTMLResponse:
@@ -25,7 +25,7 @@ def render(request: Request, template: str, status_code: int = 200, /, **values:
     home = "../" * (request.scope["raw_path"].count(b"/") - 2) or "./"
     reading = getattr(request.state, "reading", None)  # None if the database was not read
     page = _templates.get_template(f"{template}.html")
-    with localcontext(prec=_DIGITS):
+    with localcontext(prec=DIGITS):
         text = page.render(values, home=home, query=address.query(request), reading=reading)
     return HTMLResponse(text, status_code)
 

@@ -30,3 +30,45 @@ BEGIN
     )
     SELECT name COLLATE "C", trim_scale(sum(amount)), count(*) FROM keyed GROUP BY 1 ORDER BY 1;
 END $$;
+
+-- The amounts of `spend` by day for one budget, but from its totals. Those go by the budget's zone, so it reads only
+-- the charges that have another date in their tenant's zone, and moves them. Days that add up to 0 are left out.
+CREATE OR REPLACE FUNCTION holdkeeper.daily_spend_report(name text, first_day date, last_day date)
+RETURNS TABLE (day date, spent numeric)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET jit = off AS $$
+#variable_conflict use_column
+DECLARE
+    budget CONSTANT holdkeeper.budget := (SELECT stored FROM holdkeeper.budget stored WHERE tenant_id = name);
+    days CONSTANT date[] := holdkeeper.charge_days(first_day - 2, last_day + 2);  -- zones differ by up to 26 hours
+BEGIN
+    RETURN QUERY
+    WITH redated AS (
+        SELECT chosen.day, at, amount FROM unnest(days) chosen(day), LATERAL (
+            SELECT at, amount FROM holdkeeper.budget_charge
+            WHERE budget_id = name AND day = chosen.day AND at < holdkeeper.day_start(budget, chosen.day)
+            UNION ALL
+            SELECT at, amount FROM holdkeeper.budget_charge
+            WHERE budget_id = name AND day = chosen.day AND at >= holdkeeper.day_start(budget, chosen.day + 1)
+            OFFSET 0) of_day  -- so that it is planned for one day at a time
+    ), parts(day, amount) AS (
+        SELECT holdkeeper.local_day(budget, starts_at), spent - backdated FROM holdkeeper.quarter_total
+        WHERE tenant_id = name AND starts_at >= holdkeeper.day_start(budget, first_day)
+          AND starts_at < holdkeeper.day_start(budget, last_day + 1)
+        UNION ALL SELECT holdkeeper.local_day(budget, budget.quarter), budget.quarter_spent
+        UNION ALL SELECT holdkeeper.local_day(budget, at), -amount FROM redated
+        UNION ALL SELECT day, amount FROM redated
+    )
+    SELECT day, trim_scale(sum(amount)) FROM parts WHERE day BETWEEN first_day AND last_day
+    GROUP BY day HAVING sum(amount) <> 0 ORDER BY day;
+END $$;
+
+-- How many charges a budget has in these days. It stops counting at `most`.
+CREATE OR REPLACE FUNCTION holdkeeper.count_charges(name text, first_day date, last_day date, most integer)
+RETURNS bigint LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    days CONSTANT date[] := holdkeeper.charge_days(first_day, last_day);
+BEGIN
+    RETURN (SELECT count(*) FROM (
+        SELECT FROM holdkeeper.budget_charge WHERE budget_id = name AND day = ANY (days) LIMIT most) counted);
+END $$;
