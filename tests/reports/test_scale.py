@@ -5,6 +5,7 @@ from datetime import date, timedelta
 import psycopg
 import pytest
 from support import sql
+from support.books import utc
 from support.credit import START
 from support.finance import JANUARY, load_charges, rows_read
 
@@ -91,3 +92,14 @@ def test_a_page_reads_as_much_after_ten_times_the_grants(ledger, url):
         ledger.adjust("acct", 1)
         read += counts([url], lambda calls: [calls.statement("acct", limit=PAGE, newest_first=way) for way in (0, 1)])
     assert read[1] < 1.3 * read[0]
+
+
+def test_a_member_in_another_zone_does_not_make_a_capped_budgets_page_read_the_day_before(ledger, url):
+    load_charges(ledger, url, SIZES[0], keys=4)
+    ledger.set_budget("early", cap=None, timezone="Pacific/Kiritimati", also=["team:3"])
+    set_clock(ledger, utc("2026-01-14 10:00"))  # midnight there
+    read = []
+    for _ in range(2):
+        read += counts([url], lambda calls: calls.statement("team:3", MIDDLE, limit=5))
+        ledger.adjust("early", 1)
+    assert read[1] < read[0] + 20

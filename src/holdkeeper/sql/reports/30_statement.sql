@@ -186,8 +186,11 @@ BEGIN
                       ELSE holdkeeper.balance_before(holdkeeper.in_period(budget, now), due, known_at) END;
     END IF;
     days := holdkeeper.charge_days(holdkeeper.utc_day(since) - 1, holdkeeper.utc_day(until) + 1);
+    -- The span may have charges of other days. They are not shown, so only a balance needs them.
+    IF NOT budget.prepaid THEN
+        days := ARRAY(SELECT day FROM unnest(days) day WHERE day BETWEEN first_day AND last_day);
+    END IF;
 
-    -- The span may have entries of other days. They are not shown, but they moved the balance.
     RETURN QUERY
     WITH entries AS (
         SELECT * FROM holdkeeper.credit_entries(budget, due, since, until)
