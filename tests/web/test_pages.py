@@ -64,7 +64,7 @@ def test_the_front_page_leads_with_the_budgets_that_are_being_refused_now(page, 
         return [row.split()[0] for row in rows(page, "Being refused now")]
 
     assert refused_at("14:55") == ["monthly", "daily", "freed", "gone", "raised", "watched"]
-    assert rows(page, "Being refused now")[0].startswith("monthly 3 refused monthly · the last, of 3.00, 5m ago")
+    assert rows(page, "Being refused now")[0].startswith("monthly 3 refused monthly Last refused 3.00, 5m ago")
     assert [text.split()[0] for text in page.locator("h2").all_inner_texts()] == ["Unhealthy", "Being", "Budgets"]
     ledger.set_budget("raised", cap=11)
     ledger.release(ledger.find("freed", "job").id)
