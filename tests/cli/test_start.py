@@ -74,7 +74,9 @@ def test_the_library_loads_the_driver_and_little_else():
     packages = {name.partition(".")[0] for name in added}
     assert {"holdkeeper"} <= packages - sys.stdlib_module_names <= {"holdkeeper", "ulid", "typing_extensions"}
     assert "multiprocessing" not in packages
-    assert not added & {f"holdkeeper.{layer}" for layer in ("cli", "daemon", "local", "reports", "web")}
+    assert not added & {f"holdkeeper.{layer}" for layer in ("cli", "daemon", "local", "web")}
+    reports = {name.removeprefix("holdkeeper.reports.") for name in added if name.startswith("holdkeeper.reports.")}
+    assert reports == {"credit_outlook", "finance"}  # which a ledger's own calls need
 
 
 def test_the_lock_names_no_host():

@@ -1,6 +1,9 @@
 """`migrate` builds the indexes of large tables while calls go on."""
 
 import subprocess
+import threading
+import time
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -20,8 +23,6 @@ INDEXES = """SELECT pg_get_indexdef(indexrelid), indisvalid FROM pg_index
              WHERE indrelid = 'holdkeeper.charge'::regclass ORDER BY 1"""
 FILL = """INSERT INTO holdkeeper.charge (at, day, tenant_id, also, amount, kind, reference)
           SELECT now(), now(), 'filler', '{}', 0, 'adjust', repeat('x', 200) FROM generate_series(1, 5000)"""
-ASKING_FOR_TURN = """SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
-                     AND query LIKE '%%pg_try_advisory_xact_lock%%'"""
 CHANGED_TIMEOUTS = "SELECT name FROM pg_settings WHERE source = 'session' AND name ~ 'timeout'"
 WRITING = "LOCK holdkeeper.charge IN ROW EXCLUSIVE MODE"  # a build waits for this transaction
 
@@ -74,14 +75,19 @@ def test_a_member_of_the_owner_that_does_not_inherit_its_rights_can_build(site, 
     assert sql(migrated(site.other), INDEXES) == sql(fresh_template, INDEXES)
 
 
-def test_a_migrate_that_is_killed_leaves_a_build_running_which_the_next_one_waits_for(site, fresh_template):
+def test_a_migrate_that_is_killed_leaves_a_build_running_which_the_next_one_waits_for(
+    site, fresh_template, monkeypatch
+):
+    is_waiting = threading.Event()
+    monkeypatch.setattr(indexes, "time", SimpleNamespace(sleep=lambda seconds: (is_waiting.set(), time.sleep(seconds))))
     with open_transaction(site.admin, WRITING):
         with subprocess.Popen([BIN / "holdkeeper", "migrate"], env=environment(site.owner)) as killed:
             wait_until_building(site.admin)
             killed.kill()
-        [(index,)] = sql(site.admin, "SELECT index_relid FROM pg_stat_progress_create_index")
+        building = "SELECT index_relid FROM pg_stat_progress_create_index WHERE datname = current_database()"
+        [(index,)] = sql(site.admin, building)
         upgrade = start(migrated, site.owner)
-        wait_until(lambda: sql(site.admin, ASKING_FOR_TURN), what="the next migrate")
+        wait_until(is_waiting.is_set, what="the next migrate to wait for its turn")
     assert sql(upgrade.result(), INDEXES) == sql(fresh_template, INDEXES)
     assert sql(site.admin, "SELECT indisvalid FROM pg_index WHERE indexrelid = %s", index) == [(True,)]
 

@@ -54,7 +54,17 @@ def stop_background_flushing(server, url):
     sql(url, "CHECKPOINT")
     [(pid,)] = sql(url, "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
     [writer] = [child for child in psutil.Process(server.pid).children() if child.pid == pid]
-    writer.suspend()
+
+    def is_stopped_while_idle():
+        """At work it has a lock, which every commit would then wait for."""
+        writer.suspend()
+        wait_until(lambda: writer.status() == psutil.STATUS_STOPPED)
+        is_idle = sql(url, "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'WalWriterMain'", pid)
+        if not is_idle:
+            writer.resume()
+        return is_idle
+
+    wait_until(is_stopped_while_idle)
 
 
 def test_ac9_sigkill_of_the_sweeping_process(any_url):

@@ -11,6 +11,7 @@ from holdkeeper.model import Hold, Outcome
 
 _log = logging.getLogger("holdkeeper")
 
+_PLACE = re.compile(r'^ +File ".*', re.MULTILINE)  # in a traceback
 _MOST_DISTINCT_ERRORS = 20  # further ones are told apart only by their reason
 _WRITE_EVERY_SECONDS = 30  # a pass can take hours
 
@@ -63,8 +64,8 @@ def _signature(text: str, hold: Hold) -> Hashable:
     """Where an error was raised, and its words, less those that vary: the hold's own, and any with a digit."""
     names = [hold.reference, hold.tenant, *hold.also]
     own_words = set(_words(f"{hold.id} {hold.id.hex} {' '.join(names)} {names!r} {[*hold.metadata.values()]!r}"))
-    places = re.findall(r'^ +File ".*', text, re.MULTILINE)
-    return *places, *(word for word in _words(text) if word.isalpha() and word not in own_words)
+    words = _words(_PLACE.sub("", text))
+    return *_PLACE.findall(text), *(word for word in words if word.isalpha() and word not in own_words)
 
 
 def _words(text: str) -> list[str]:

@@ -83,7 +83,11 @@ CREATE OR REPLACE FUNCTION holdkeeper.save_credit(
 DECLARE
     account holdkeeper.credit_account := change.account;
 BEGIN
-    INSERT INTO holdkeeper.credit_grant SELECT * FROM unnest(change.grants)
+    -- The columns are named, so that one which a later release adds gets its default.
+    INSERT INTO holdkeeper.credit_grant (
+        tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount)
+    SELECT tenant_id, number, reference, is_renewal, terms, category, priority, granted_at, expires_at, amount
+    FROM unnest(change.grants)
     ON CONFLICT (tenant_id, number) DO UPDATE SET expires_at = excluded.expires_at;
     IF change.moves <> '{}' THEN
         PERFORM holdkeeper.save_moves(account, change.moves, actor);
@@ -93,7 +97,12 @@ BEGIN
     account.timezone := budget.timezone;
     account.due_at := least(account.renews_at, (SELECT min(expires_at) FROM unnest(holdkeeper.lots_of(account))));
     account.current_until := least(account.due_at, holdkeeper.day_start(budget, holdkeeper.local_day(budget, at) + 1));
-    INSERT INTO holdkeeper.credit_account SELECT (account).*
+    INSERT INTO holdkeeper.credit_account (
+        tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at, anchor,
+        anchor_every, renewal, renews_at)
+    SELECT tenant_id, cap, used, to_take_back, last_grant, timezone, due_at, current_until, allowance, starts_at,
+           anchor, anchor_every, renewal, renews_at
+    FROM unnest(ARRAY[account])
     ON CONFLICT (tenant_id) DO UPDATE SET
         cap = excluded.cap, used = excluded.used, to_take_back = excluded.to_take_back,
         last_grant = excluded.last_grant, timezone = excluded.timezone, due_at = excluded.due_at,
