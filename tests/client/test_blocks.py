@@ -247,9 +247,9 @@ def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_
                 hold.note("1.50")
                 yield
 
-        lane, collected_on = ledger._engine().batcher._calls, []
+        worker, collected_on = ledger._engine().batcher._calls._workers[0], []
 
-        def collect_and_send(*args, send=lane._send):
+        def collect_and_send(*args, send=worker.send):
             collected_on.append(threading.current_thread())
             gc.collect()
             return send(*args)
@@ -257,7 +257,7 @@ def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_
         cycle = [stream()]
         next(cycle[0])
         cycle.append(cycle)
-        monkeypatch.setattr(lane, "_send", collect_and_send)
+        monkeypatch.setattr(worker, "send", collect_and_send)
         ledger._database.pool.close_idle()  # so that the next call goes through the lane
         del cycle
         ledger.adjust("acme", 1)

@@ -2,10 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import psycopg
 import pytest
 from support import GATEWAY_SQL, PgBouncer, Proxy, Standby, crash, frozen, require_program, sql, wait_until
+from support.faults import stop_background_flushing
 
 from holdkeeper.local import LocalPostgres
 
@@ -45,9 +45,8 @@ def test_the_gateways_tables_load(empty_url):
 def test_a_crash_keeps_flushed_commits_and_loses_the_rest():
     with LocalPostgres(settings={"dynamic_shared_memory_type": "mmap"}) as server:
         sql(server.url, "CREATE TABLE t AS SELECT 'flushed' AS v")
+        stop_background_flushing(server, server.url)
         with psycopg.connect(server.url, autocommit=True) as connection:
-            [(writer,)] = connection.execute("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
-            psutil.Process(writer).suspend()
             connection.execute("SET synchronous_commit = off")
             connection.execute("INSERT INTO t VALUES ('buffered')")
             crash(server)

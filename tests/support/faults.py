@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import psutil
 
 from holdkeeper.local.guard import signal_tree
+from support.databases import sql
 from support.waiting import wait_until
 
 
@@ -54,3 +55,21 @@ def _halted(process):
         return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return True
+
+
+def stop_background_flushing(server, url):
+    """From here on, a crash loses every commit that did not wait for the disk."""
+    sql(url, "CHECKPOINT")
+    [(pid,)] = sql(url, "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    [writer] = [child for child in psutil.Process(server.pid).children() if child.pid == pid]
+
+    def is_stopped_while_idle():
+        """At work it has a lock, which every commit would then wait for."""
+        writer.suspend()
+        wait_until(lambda: writer.status() == psutil.STATUS_STOPPED)
+        is_idle = sql(url, "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'WalWriterMain'", pid)
+        if not is_idle:
+            writer.resume()
+        return is_idle
+
+    wait_until(is_stopped_while_idle)

@@ -3,10 +3,10 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from support import GATEWAY_SQL, Proxy, crash, environment, migrated, sql, wait_until
 from support.commands import BIN
+from support.faults import stop_background_flushing
 from support.holds import in_state, seed
 from support.sweeping import Gate, assert_expired_once, chain, counts, tick, wait_for_exit
 
@@ -47,24 +47,6 @@ def doomed_url(request, server):
 def seed_apart(url, count):
     """Each on a budget of its own, since a halted tick keeps its hold's budget locked."""
     return [seed(url, ids=[number], tenant=f"org:{number}")[0] for number in range(1, count + 1)]
-
-
-def stop_background_flushing(server, url):
-    """From here on, a crash loses every commit that did not wait for the disk."""
-    sql(url, "CHECKPOINT")
-    [(pid,)] = sql(url, "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
-    [writer] = [child for child in psutil.Process(server.pid).children() if child.pid == pid]
-
-    def is_stopped_while_idle():
-        """At work it has a lock, which every commit would then wait for."""
-        writer.suspend()
-        wait_until(lambda: writer.status() == psutil.STATUS_STOPPED)
-        is_idle = sql(url, "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'WalWriterMain'", pid)
-        if not is_idle:
-            writer.resume()
-        return is_idle
-
-    wait_until(is_stopped_while_idle)
 
 
 def test_ac9_sigkill_of_the_sweeping_process(any_url):

@@ -21,7 +21,7 @@ class Batcher:
         self._open = OpenTickets(database.timeout)
         self._locked = LockedBudgets(self._new_sender, self._queue, self._admit)
         self._callers_own = self._new_sender(database.timeout)
-        self._calls = Lane(self._new_sender().send)
+        self._calls = Lane(self._new_sender().send, self._new_sender().send)
         # A lane of their own, so that no queue of calls and no wait for a budget makes a lease lapse.
         self._renewals = Lane(self._new_sender(_RENEWAL_SECONDS).send, most_in_batch=_MOST_RENEWALS_IN_BATCH)
         self._sent_by_caller: Ticket | None = None
