@@ -108,6 +108,9 @@ def load_charges(ledger, url, count, keys=100):
 
     `count` of them are of key:N, and count against team:0 to team:9 and `org`. Another 300 are of `small`.
     """
+    # A vacuum lowers the rows that a report reads, and could come between two counts that are compared.
+    for (table,) in sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'holdkeeper'"):
+        sql(url, f"ALTER TABLE holdkeeper.{table} SET (autovacuum_enabled = off)")
     set_clock(ledger, utc("2025-12-31"))
     for name in ("org", "small"):
         ledger.set_budget(name, prepaid=True)
