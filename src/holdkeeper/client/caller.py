@@ -17,8 +17,7 @@ class Caller:
         if self._actor:
             call["actor"] = self._actor
         try:
-            result: Result = yield change
-            return result if result["status"] == "ok" else accepted(result)
+            return accepted((yield change))
         except REFUSALS:
             raise
         except HoldkeeperError as error:

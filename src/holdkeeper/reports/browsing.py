@@ -39,7 +39,7 @@ _REFUSING = """
     )
     SELECT tenant_id AS tenant, refused, last_at, last_amount
     FROM (SELECT * FROM latest ORDER BY refused DESC, tenant_id OFFSET 0) ranked
-    WHERE (SELECT budget.defined AND budget.mode <> 'observe' AND holdkeeper.lacks_room(budget, last_amount)
+    WHERE (SELECT budget.defined AND holdkeeper.is_refused_by(budget, last_amount)
            FROM holdkeeper.budget stored, holdkeeper.as_of(stored, holdkeeper.clock(), false) budget
            WHERE stored.tenant_id = ranked.tenant_id)
     ORDER BY refused DESC, tenant_id LIMIT %s OFFSET %s

@@ -30,7 +30,7 @@ DECLARE
         to_number, priority_in, allowance_prefix, new_move, new_grant, has_had_credit, account_of, lots_of, share_of,
         allot, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
         kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
-        unstored_credit, due_moves, lacks_room, grants_of, allowance_record}';
+        unstored_credit, due_moves, lacks_room, is_refused_by, grants_of, allowance_record}';
     for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,
         utc_day, has_prefix, grant_names, credit_entries, charge_entries, nearest_charge_times, balance_before,
         nearest_credit_times, page_span, daily_spend_report, count_charges}';

@@ -1,5 +1,5 @@
 -- Storing what calls have decided: a statement for each table, however many calls there are. A lone call has
--- statements of its own, since those for arrays take a third longer to start.
+-- statements of its own, since those for arrays take longer to start.
 
 -- A budget's row keeps the total of its latest quarter, which saves each charge a write. This adds it to quarter_total
 -- once `at` is in another quarter. The caller must then start the row's total afresh.
