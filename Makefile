@@ -68,7 +68,7 @@ $(VENV)/.core: pyproject.toml $(LOCK) | $(VENV)/pyvenv.cfg $(NEED_UV)
 
 $(VENV)/.dev: $(VENV)/.core
 	@echo 'Installing the development tools into $(VENV)'
-	@$(INSTALL) '.[ui]' --group dev
+	@$(INSTALL) '.[llm,server,ui]' --group dev
 	@touch $@
 
 $(VENV)/.postgres: $(VENV)/.core
