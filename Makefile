@@ -7,11 +7,14 @@ WORKERS ?= 4
 unexport PYTHONDONTWRITEBYTECODE
 
 LOCK := requirements.lock
+# LiteLLM's proxy pins its own dependencies, so the tests run it in an environment of its own.
+LITELLM_LOCK := requirements-litellm.lock
 OWN_UV := .venv-uv/bin/uv
 UV ?= $(or $(shell command -v uv),$(OWN_UV))
 NEED_UV := $(filter $(OWN_UV),$(UV))
 # The lock fixes the version and hash of whatever is installed; each target picks its own part of it.
 INSTALL := $(UV) pip install --quiet --python $(VENV) --constraints $(LOCK) --build-constraints $(LOCK) --editable
+COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 --custom-compile-command 'make lock'
 HAS_POSTGRES := $(VENV)/bin/python -c 'from holdkeeper.local.binaries import system_binaries; exit(not system_binaries())'
 # Between them, these use every dependency.
 LOWEST_TESTS := tests/cli/test_start.py tests/daemon/test_logs.py tests/daemon/test_metrics.py tests/policy/test_runner.py \
@@ -28,7 +31,7 @@ LOWEST_TESTS := tests/cli/test_start.py tests/daemon/test_logs.py tests/daemon/t
 demo: postgres
 	@$(VENV)/bin/holdkeeper demo
 
-test: $(VENV)/.dev postgres
+test: $(VENV)/.dev $(VENV)-litellm/.installed postgres
 	$(VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
 # The oldest release of each dependency that pyproject.toml allows. Where psutil's has no wheel, the oldest that has.
@@ -54,9 +57,8 @@ bench: $(VENV)/.dev postgres
 
 # Keeps the versions already locked; ARGS=--upgrade moves them on.
 lock: | $(NEED_UV)
-	$(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
-		--custom-compile-command 'make lock' --all-extras --group dev --group build \
-		--output-file $(LOCK) pyproject.toml $(ARGS)
+	$(COMPILE) --all-extras --group dev --group build --output-file $(LOCK) pyproject.toml $(ARGS)
+	$(COMPILE) --group litellm --group build --output-file $(LITELLM_LOCK) pyproject.toml $(ARGS)
 
 postgres: $(VENV)/.core
 	@$(HAS_POSTGRES) || $(MAKE) --no-print-directory $(VENV)/.postgres
@@ -73,6 +75,13 @@ $(VENV)/.dev: $(VENV)/.core
 
 $(VENV)/.postgres: $(VENV)/.core
 	@$(INSTALL) '.[postgres]'
+	@touch $@
+
+$(VENV)-litellm/.installed: pyproject.toml $(LITELLM_LOCK) | $(NEED_UV)
+	@echo "Installing LiteLLM's proxy into $(VENV)-litellm"
+	@$(PYTHON) -m venv --without-pip $(VENV)-litellm
+	@$(UV) pip install --quiet --python $(VENV)-litellm --constraints $(LITELLM_LOCK) --build-constraints $(LITELLM_LOCK) \
+		--editable . --group litellm
 	@touch $@
 
 $(VENV)/pyvenv.cfg:
