@@ -41,6 +41,10 @@ class Conflict(HoldkeeperError):
     """The call contradicts an earlier one."""
 
 
+class Forbidden(HoldkeeperError):
+    """The caller's role or key may not make this call. Nothing was changed."""
+
+
 class SchemaError(HoldkeeperError):
     """The database lacks the schema that the call needs."""
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from holdkeeper.cli import audit, budget, events, health, holds, policy, reports, running, ui
+from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, reports, running, ui
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.cli.signals import deliver_stop_signals
 from holdkeeper.db.url import url_variable
@@ -52,6 +52,7 @@ app.command()(ui.ui)
 for _name, _group in {"budget": budget.app, "holds": holds.app, "policy": policy.app, "audit": audit.app}.items():
     app.add_typer(_group, name=_name)
 app.add_typer(events.app, name="events")
+app.add_typer(keys.app, name="key")
 
 
 gateway_app = command_group("", no_args_is_help=False)

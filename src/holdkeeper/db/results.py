@@ -11,6 +11,7 @@ from uuid import UUID
 from holdkeeper.errors import (
     Blocked,
     Conflict,
+    Forbidden,
     HoldClosed,
     HoldkeeperError,
     InvalidInput,
@@ -38,6 +39,7 @@ _REFUSAL_BY_STATUS = {
     "unknown_hold": UnknownHold,
     "hold_closed": HoldClosed,
     "conflict": Conflict,
+    "forbidden": Forbidden,
     "over_budget": OverBudget,
     "blocked": Blocked,
 }

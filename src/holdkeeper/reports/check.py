@@ -43,7 +43,7 @@ def _mismatches(database: Database) -> list[str]:
     # One attempt: `rows` would wait out an outage for as long as the query may take.
     with database.connection(_MOST_SECONDS) as connection:
         return [
-            f"Budget {name!r} {difference}."
+            f"{'Key' if file.name.endswith('_keys.sql') else 'Budget'} {name!r} {difference}."
             for file in numbered_files(FOLDER / "check")
             for name, difference in connection.execute(f"{file.read_text('utf-8')} ORDER BY 1, 2 LIMIT {_MOST_LISTED}")
         ]

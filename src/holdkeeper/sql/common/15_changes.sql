@@ -51,6 +51,7 @@ LANGUAGE sql STABLE AS $$
         CASE WHEN pending.kind <> 'hold_expired'
              THEN '"held_change_usd":"' || holdkeeper.amount_text(pending.held_change) || '"' END,
         '"hold_id":"' || pending.hold_id::text || '"',
+        '"key":' || json_strip_nulls(pending.key)::text,
         '"kind":"ai.' || pending.kind || '"',
         '"policy":' || to_json(pending.policy)::text,
         '"prefix":' || to_json(pending.prefix)::text,

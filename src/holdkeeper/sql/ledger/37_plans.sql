@@ -27,11 +27,13 @@ CREATE OR REPLACE FUNCTION holdkeeper.difference(kind text, name text, before js
 LANGUAGE sql STABLE AS $$ SELECT jsonb_build_object('kind', kind, 'name', name, 'before', before, 'after', after) $$;
 
 -- Stores one default, which its followers notice by themselves. Returns the difference, or NULL if there is none.
-CREATE OR REPLACE FUNCTION holdkeeper.change_default(name text, given jsonb, actor text, is_sync boolean) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION holdkeeper.change_default(
+    name text, given jsonb, actor text, is_sync boolean, prefixes text[]
+) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     subject CONSTANT text := 'Default ' || to_json(left(name, 255));
     old CONSTANT jsonb := (SELECT settings FROM holdkeeper.budget_default WHERE prefix = name);
+    inherited CONSTANT jsonb := (holdkeeper.default_for(left(name, 255))).settings;  -- its own, or a shorter one's
     new jsonb;
 BEGIN
     IF given <> 'null' THEN
@@ -39,6 +41,9 @@ BEGIN
         PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, coalesce(
             CASE WHEN length(name) > 255 THEN 'a prefix must be at most 255 characters.' END,
             holdkeeper.settings_problem(given, coalesce(old, '{}'), old IS NULL, true))));
+        IF old IS NULL OR given ? 'also' THEN
+            given := holdkeeper.with_outside_links(given, inherited, prefixes);
+        END IF;
         new := holdkeeper.with_fields(coalesce(old, '{}'), given, coalesce(old, '{}'));
         PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.needs_cap(NOT new ?| '{caps, prepaid}')));
     END IF;
@@ -54,6 +59,8 @@ BEGIN
         -- An old snapshot cannot see a new default. Writing the shorter ones makes its calls fail, not use one of them.
         UPDATE holdkeeper.budget_default SET version = version WHERE old IS NULL AND starts_with(name, prefix);
     END IF;
+    PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(
+        subject, inherited, (holdkeeper.default_for(name)).settings, prefixes));
     INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, prefix, budget)
     VALUES (holdkeeper.clock(), CASE WHEN new IS NULL THEN 'default_deleted' ELSE 'default_set' END,
             coalesce(actor, 'application'), session_user, name,
@@ -81,12 +88,13 @@ DROP TYPE IF EXISTS holdkeeper.planned_budget CASCADE;
 CREATE TYPE holdkeeper.planned_budget AS (old holdkeeper.budget, new holdkeeper.budget);
 
 -- One budget before and after. `new` is NULL if there is no difference.
-CREATE OR REPLACE FUNCTION holdkeeper.plan_budget(name text, given jsonb, is_sync boolean)
+CREATE OR REPLACE FUNCTION holdkeeper.plan_budget(name text, given jsonb, is_sync boolean, prefixes text[])
 RETURNS holdkeeper.planned_budget LANGUAGE plpgsql AS $$
 DECLARE
     subject CONSTANT text := 'Budget ' || to_json(left(name, 255));
     old holdkeeper.budget := holdkeeper.stored_budget(name);
     new holdkeeper.budget;
+    inherited jsonb;  -- its settings, or those that it would take at its first use
     was_to_have_caps boolean;  -- so a prepaid default must not decide
 BEGIN
     IF NOT holdkeeper.has_current_settings(old) THEN
@@ -94,26 +102,35 @@ BEGIN
     END IF;
     IF given = 'null' THEN
         PERFORM holdkeeper.spare_if_blocked(old.own) WHERE is_sync;
+        PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(
+            subject, old.settings || old.own, (holdkeeper.resolved(holdkeeper.deleted(old))).settings, prefixes))
+        WHERE prefixes IS NOT NULL AND (old.defined OR old.own ? 'also');
         RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
     END IF;
     PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.name_problem('tenant', name)));
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
-    given := holdkeeper.with_mode_chosen(given, new.settings || old.own);
+    inherited := new.settings || old.own;
+    given := holdkeeper.with_mode_chosen(given, inherited);
     PERFORM holdkeeper.give_up(holdkeeper.invalid(
         subject, holdkeeper.settings_problem(given, new.settings, NOT old.defined, false)));
+    IF prefixes IS NOT NULL AND given ? 'also' THEN
+        given := holdkeeper.with_outside_links(given, inherited, prefixes);
+    END IF;
     was_to_have_caps := given -> 'prepaid' = 'false' OR (old.defined AND NOT old.prepaid);
     new.own := holdkeeper.with_fields(old.own, given, new.settings);
     new.defined := old.defined;
     new := holdkeeper.resolved(new);
     PERFORM holdkeeper.give_up(holdkeeper.invalid(
         subject, holdkeeper.needs_cap(NOT new.defined OR (new.prepaid AND was_to_have_caps))));
+    PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(subject, inherited, new.settings, prefixes))
+    WHERE prefixes IS NOT NULL;
     new.is_synced := old.is_synced OR (is_sync AND (NOT old.defined OR old.own = '{}'));
     RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
 END $$;
 
--- Refuses links that would be missing, circular or too many, and the deletion of what a link needs.
-CREATE OR REPLACE FUNCTION holdkeeper.check_links(plan holdkeeper.planned_budget[], changed_defaults jsonb[])
-RETURNS void LANGUAGE plpgsql AS $$
+-- The refusal of links that would be missing, circular or too many, or of the deletion of what a link needs. Or NULL.
+CREATE OR REPLACE FUNCTION holdkeeper.planned_links_refusal(plan holdkeeper.planned_budget[], changed_defaults jsonb[])
+RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     planned CONSTANT jsonb := (
         SELECT coalesce(
@@ -121,30 +138,36 @@ DECLARE
         FROM unnest(plan));
     step holdkeeper.planned_budget;
     subject text;
+    refusal json;
 BEGIN
     FOREACH step IN ARRAY plan LOOP
         subject := 'Budget ' || to_json((step.new).tenant_id);
         IF NOT (step.new).defined THEN
-            PERFORM holdkeeper.give_up(holdkeeper.refusal('conflict', format(
-                '%s cannot be deleted while %s counts against it.', subject, member)))
-            FROM holdkeeper.some_member((step.new).tenant_id, planned) member WHERE member IS NOT NULL;
+            SELECT holdkeeper.refusal('conflict', format(
+                '%s cannot be deleted while %s counts against it.', subject, member))
+            INTO refusal FROM holdkeeper.some_member((step.new).tenant_id, planned) member WHERE member IS NOT NULL;
         ELSIF holdkeeper.gains_links(step) THEN
-            PERFORM holdkeeper.give_up(holdkeeper.links_refusal(subject, (step.new).also, planned));
+            refusal := holdkeeper.links_refusal(subject, (step.new).also, planned);
+        END IF;
+        IF refusal IS NOT NULL THEN
+            RETURN refusal;
         END IF;
     END LOOP;
-    PERFORM holdkeeper.give_up(holdkeeper.needed_default_refusal(change ->> 'name', planned))
-    FROM unnest(changed_defaults) change WHERE change -> 'after' = 'null';
-    -- A new or deleted default can change where another's links lead, so all are checked.
-    PERFORM holdkeeper.give_up(holdkeeper.links_refusal(
-        'Default ' || to_json(prefix), ARRAY(SELECT jsonb_array_elements_text(settings -> 'also')), planned))
-    FROM holdkeeper.budget_default WHERE changed_defaults <> '{}' AND settings ? 'also';
-    PERFORM holdkeeper.give_up(holdkeeper.members_refusal(
-        ARRAY(SELECT (new).tenant_id FROM unnest(plan) each_step WHERE holdkeeper.gains_links(each_step)),
-        -- The followers of a deleted default may take the links of a shorter one.
-        ARRAY(SELECT change ->> 'name' FROM unnest(changed_defaults) change
-              WHERE change -> 'after' = 'null'
-                 OR NOT change #> '{after, also}' <@ coalesce(change #> '{before, also}', '[]')),
-        planned));
+    RETURN coalesce(
+        (SELECT problem FROM unnest(changed_defaults) change,
+                             holdkeeper.needed_default_refusal(change ->> 'name', planned) problem
+         WHERE change -> 'after' = 'null' AND problem IS NOT NULL LIMIT 1),
+        -- A new or deleted default can change where another's links lead, so all are checked.
+        (SELECT problem FROM holdkeeper.budget_default, holdkeeper.links_refusal(
+             'Default ' || to_json(prefix), ARRAY(SELECT jsonb_array_elements_text(settings -> 'also')), planned) problem
+         WHERE changed_defaults <> '{}' AND settings ? 'also' AND problem IS NOT NULL LIMIT 1),
+        holdkeeper.members_refusal(
+            ARRAY(SELECT (new).tenant_id FROM unnest(plan) each_step WHERE holdkeeper.gains_links(each_step)),
+            -- The followers of a deleted default may take the links of a shorter one.
+            ARRAY(SELECT change ->> 'name' FROM unnest(changed_defaults) change
+                  WHERE change -> 'after' = 'null'
+                     OR NOT change #> '{after, also}' <@ coalesce(change #> '{before, also}', '[]')),
+            planned));
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.gains_links(step holdkeeper.planned_budget) RETURNS boolean
@@ -201,11 +224,12 @@ BEGIN
     END IF;
 END $$;
 
--- Returns the plan's differences. `call` has the plan as `budgets` and `defaults`.
+-- Returns the plan's differences. `call` has the plan as `budgets` and `defaults`, and a key's `prefixes`.
 CREATE OR REPLACE FUNCTION holdkeeper.apply_plan(call jsonb, lock_wait_ms integer) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     is_sync CONSTANT boolean := call ->> 'op' = 'sync';
+    prefixes CONSTANT text[] := nullif(ARRAY(SELECT jsonb_array_elements_text(call -> 'prefixes')), '{}');
     changed_defaults jsonb[] := '{}';
     plan holdkeeper.planned_budget[];
     differences jsonb;
@@ -213,13 +237,15 @@ BEGIN
     IF is_sync OR call ? 'defaults' THEN
         PERFORM holdkeeper.lock_links();
         changed_defaults := array_remove(ARRAY(
-            SELECT holdkeeper.change_default(key, value, call ->> 'actor', is_sync)
+            SELECT holdkeeper.change_default(key, value, call ->> 'actor', is_sync, prefixes)
             FROM jsonb_each(call -> 'defaults')), NULL);
     END IF;
-    plan := ARRAY(SELECT step FROM jsonb_each(call -> 'budgets'), holdkeeper.plan_budget(key, value, is_sync) step
+    plan := ARRAY(SELECT step FROM jsonb_each(call -> 'budgets'),
+                                   holdkeeper.plan_budget(key, value, is_sync, prefixes) step
                   WHERE (step.new).tenant_id IS NOT NULL);
     PERFORM holdkeeper.lock_links_for(step) FROM unnest(plan) step WHERE NOT is_sync;
-    PERFORM holdkeeper.check_links(plan, changed_defaults);
+    PERFORM holdkeeper.give_up(holdkeeper.without_outside_names(
+        holdkeeper.planned_links_refusal(plan, changed_defaults), prefixes));
     differences := to_jsonb(changed_defaults || ARRAY(
         SELECT holdkeeper.difference('budget', (new).tenant_id, CASE WHEN (old).defined THEN (old).own END,
                                      CASE WHEN (new).defined THEN (new).own END)

@@ -347,6 +347,16 @@ CREATE TABLE holdkeeper.webhook (
     seen_at     timestamptz NOT NULL  -- when a daemon with a URL last looked for events
 );
 
+-- A revoked key keeps its row, so that its name is not used again.
+CREATE TABLE holdkeeper.api_key (
+    name       text COLLATE "C" PRIMARY KEY,
+    digest     bytea NOT NULL,   -- the SHA-256 of its secret
+    can        text NOT NULL,
+    prefixes   text[] NOT NULL,  -- with none, it reaches every tenant
+    created_at timestamptz NOT NULL,
+    revoked_at timestamptz
+);
+
 -- These types now belong with the functions that use them.
 DROP TYPE IF EXISTS holdkeeper.call CASCADE;
 DROP TYPE IF EXISTS holdkeeper.change CASCADE;
