@@ -49,14 +49,12 @@ def test_a_default_keeps_or_inherits_the_outside_links(ledger, scoped, prefix, l
     ("op", "name", "settings"),
     [
         ("set_budget", "a:1", {"unset": ["also"]}),
-        ("set_budget", "a:2", {"also": ["acme"]}),
         ("delete_budget", "a:1", {}),
         ("set_default", "a:", {"unset": ["also"]}),
-        ("set_default", "a:long:", {"cap": "1", "also": ["acme"]}),
         ("delete_default", "a:", {}),
     ],
 )
-def test_no_other_way_adds_or_drops_an_outside_link(ledger, scoped, op, name, settings):
+def test_no_other_way_drops_an_outside_link(ledger, scoped, op, name, settings):
     ledger.set_budget("a:1", also=["acme"])
     before = ledger.budgets(), ledger.defaults()
     answer = scoped(op, name, **settings)

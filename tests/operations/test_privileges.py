@@ -26,7 +26,7 @@ FOR_BOTH = {
     "write_to_log",
     "claims_on",
 }
-FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget"}
+FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget", "create_key", "revoke_key"}
 FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}
 FOR_DAEMONS = FOR_BOTH | {
     "choose_lapsed_as_owner",

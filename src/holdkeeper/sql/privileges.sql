@@ -7,7 +7,8 @@ DECLARE
     for_both CONSTANT text[] := '{seal, needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, balance,
         balance_of, apply_verdicts, try_verdicts, write_to_log, claims_on}';
     for_apps CONSTANT text[] :=
-        '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release}';
+        '{apply, apply_one, configure, set_budget, reserve, heartbeat, progress, resize, settle, release,
+        create_key, revoke_key}';
     for_daemons CONSTANT text[] := '{choose_lapsed_as_owner, expire_hold_as_owner, outdated_failures_as_owner,
         wait_for_budgets, note_expiry_failure, forget_failures, finish_tick, record_callers_expiry,
         delete_idle_budgets, catch_up_credit, claim_events, finish_attempts, retry_events,
@@ -30,7 +31,7 @@ DECLARE
         to_number, priority_in, allowance_prefix, new_move, new_grant, has_had_credit, account_of, lots_of, share_of,
         allot, pay, give_back_moves, cap_change_of, totals_by_grant, anniversary, renewals, with_lapse_times,
         kept_moves, lapse_moves, credit_due, with_rollovers, next_renewal, with_credit,
-        unstored_credit, due_moves, lacks_room, is_refused_by, grants_of, allowance_record}';
+        unstored_credit, due_moves, lacks_room, is_refused_by, grants_of, allowance_record, key_record}';
     for_reports CONSTANT text[] := '{spend_report, statement_report, credits_report, report_refusal, charge_days,
         utc_day, has_prefix, grant_names, credit_entries, charge_entries, nearest_charge_times, balance_before,
         nearest_credit_times, page_span, daily_spend_report, count_charges}';

@@ -1,9 +1,10 @@
 -- A key with prefixes can change only its own tenants' settings. Their links to budgets outside those prefixes are
--- someone else's limits on it, so it can neither see nor change them. With no `prefixes`, nothing is outside.
+-- someone else's limits on it, so it can neither see nor drop them. It cannot add one, since the server lets it name
+-- no such budget. With no `prefixes`, nothing is outside.
 
 CREATE OR REPLACE FUNCTION holdkeeper.outside(links jsonb, prefixes text[]) RETURNS jsonb
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT coalesce(jsonb_agg(link ORDER BY link), '[]') FROM jsonb_array_elements_text(links) link
+    SELECT coalesce(jsonb_agg(link), '[]') FROM jsonb_array_elements_text(links) link
     WHERE prefixes IS NOT NULL AND NOT link ^@ ANY (prefixes)
 $$;
 
@@ -15,13 +16,13 @@ LANGUAGE sql IMMUTABLE AS $$
     FROM holdkeeper.outside(settings -> 'also', prefixes) links
 $$;
 
--- The refusal of a change from one set of settings to another, or NULL.
+-- The refusal of a change from one set of settings to another that lacks an outside link, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.outside_links_refusal(subject text, before jsonb, after jsonb, prefixes text[])
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN holdkeeper.outside(before -> 'also', prefixes) <> holdkeeper.outside(after -> 'also', prefixes)
+    RETURN CASE WHEN NOT holdkeeper.outside(before -> 'also', prefixes) <@ coalesce(after -> 'also', '[]')
                 THEN holdkeeper.refusal('forbidden', subject
-                    || ': this would change a link to a budget outside the key''s prefixes.') END;
+                    || ': this would drop a link to a budget outside the key''s prefixes.') END;
 END $$;
 
 -- A refusal of links, in words that name no budget outside the prefixes.
