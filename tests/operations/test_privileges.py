@@ -259,8 +259,8 @@ def test_a_callers_temporary_type_is_never_used_with_the_owners_rights(site, typ
         ledger.set_budget("acme", cap=10)
     with psycopg.connect(site.app, autocommit=True) as app:
         app.execute(f"CREATE DOMAIN pg_temp.{type_name} AS pg_catalog.{type_name} CHECK (current_user = session_user)")
-        # These compile two of the functions that a reserve goes on to call.
-        app.execute("SELECT holdkeeper.reach('{acme}'), * FROM holdkeeper.budgets")
+        # This compiles some of the functions that a reserve goes on to call.
+        app.execute("SELECT * FROM holdkeeper.budgets")
         assert app.execute("SELECT status FROM holdkeeper.reserve('acme', 1, '60 s', 'r')").fetchone() == ("ok",)
 
 

@@ -5,6 +5,7 @@ have changed, or the schema has lost a part.
 """
 
 import hashlib
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -122,8 +123,8 @@ def _migrate(connection: Connection, found: Installation, roles: dict[str, list[
             [found.kind, found.host_schema, schema.VERSION, schema.OLDEST_CLIENT, _fingerprint(connection, scripts)],
         )
     if changed or has_new_roles:
-        for kind, names in roles.items():
-            connection.execute("SELECT set_config(%s, %s::text[]::text, true)", [f"holdkeeper.new_{kind}_roles", names])
+        for setting, value in {"new_roles": roles, "revoked_roles": []}.items():
+            connection.execute("SELECT set_config(%s, %s, true)", [f"holdkeeper.{setting}", json.dumps(value)])
         _run(connection, [scripts.privileges(), "SELECT holdkeeper.commit_durably()"])
     return MigrationReport(found.kind, schema.VERSION, changed, found.version)
 
