@@ -136,7 +136,7 @@ def test_thousands_of_leases_are_renewed_in_a_few_round_trips(url, proxy, monkey
             proxy.round_trip_seconds = 0.05
             with ledger._engine().leases._visiting:
                 for block in blocks:
-                    block._lease._due = 0
+                    block._hold._lease._due = 0
             await asyncio.to_thread(wait_until, lambda: sum(renewed) >= count)
 
     monkeypatch.setattr(Session, "submit", submit)

@@ -19,6 +19,8 @@ def blocking(connection: psycopg.Connection[Any]) -> int:
         assert_type(ledger.get(hold.id), Hold | None)
         assert_type(ledger.run_tick(), TickReport)
         assert_type(ledger.using(connection).reserve("acme", 1, ttl=None), Hold)
+        assert_type(ledger.hold("acme", 1).start(deadline=60), HoldBlock).end("0.31")
+        ledger.hold("acme", 1).start()  # type: ignore[call-arg]
         ledger.reserve("acme", 1)  # type: ignore[call-arg]
         ledger.set_budget("acme", period="year")  # type: ignore[arg-type]
         return 1  # Enough, since neither `with` swallows an exception.
@@ -30,6 +32,7 @@ async def awaiting(connection: psycopg.AsyncConnection[Any]) -> int:
         assert_type(hold.lost, bool)
         assert_type(hold.lapsed, bool)
         hold.note(1)
+        await assert_type(await ledger.hold("acme", 1).start(deadline=60), AsyncHoldBlock).end()
         assert_type(await hold.progress(1.5), Hold)
         assert_type(await ledger.pending_holds(older_than=60), list[Hold])
         assert_type(await ledger.using(connection).settle(hold.id, 1), Hold)

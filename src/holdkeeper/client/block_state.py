@@ -26,7 +26,9 @@ class BlockState:
         self.has_ended = False
         self.standing = Standing.OPEN
         self.noted: Decimal | None = None  # the highest total, once there is one
-        self.closing: Call | None = None  # its settle or release, until that is answered
+        # Each until it is answered. They are apart so that one thread's release cannot replace another's settle.
+        self._settle: Call | None = None
+        self._release: Call | None = None
         self._confirmed = Decimal(0)
         self._renewed_at = asked_at
         self._own_endings: set[tuple[str, str | None]] = set()  # the state and reason that each closing call gives
@@ -37,14 +39,18 @@ class BlockState:
         return self.standing is not Standing.CLOSED and age > (self.ttl_seconds or math.inf)
 
     @property
-    def is_settling(self) -> bool:
-        return self.closing is not None and self.closing["op"] == "settle"
+    def closing(self) -> Call | None:
+        return self._settle or self._release
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not self.has_ended and self.standing is Standing.OPEN and self.closing is None
 
     def call(self, op: str, **fields: str | None) -> Call:
         return {"op": op, "hold_id": self.hold_id.hex, **fields}
 
     def unconfirmed_progress(self) -> Call | None:
-        if self.noted is None or self.noted <= self._confirmed or self.is_settling:  # a settle states the whole cost
+        if self.noted is None or self.noted <= self._confirmed or self._settle:  # a settle states the whole cost
             return None
         return self.call("progress", amount=str(self.noted))
 
@@ -58,8 +64,10 @@ class BlockState:
         return self.noted
 
     def begin_closing(self, call: Call) -> None:
-        if not self.is_settling:  # the first settle is the one that counts
-            self.closing = call
+        if call["op"] == "release":
+            self._release = call
+        elif not self._settle:  # the first is the one that counts
+            self._settle = call
 
     def on_sending(self, call: Call) -> bool:
         """True for the block's first settle, and for its first release."""
@@ -72,19 +80,21 @@ class BlockState:
 
     def on_confirmed(self, call: Call, hold: Hold, sent_at: float) -> None:
         if call["op"] == "settle":
-            self._confirmed, self.closing = Decimal("Infinity"), None
+            self._confirmed, self._settle, self._release = Decimal("Infinity"), None, None
         elif call["op"] == "progress" and (total := Decimal(call["amount"])) > self._confirmed:
             self._confirmed = total
-        elif call["op"] == "release" and not self.is_settling:
-            self.closing = None
+        elif call["op"] == "release":
+            self._release = None
         self.observe(hold, sent_at)
 
     def on_refused(self, call: Call, refusal: HoldkeeperError) -> None:
         is_first_settle = call is self.closing and self._confirmed.is_finite()
         if isinstance(refusal, UnknownHold) or (isinstance(refusal, Conflict) and is_first_settle):
             self.on_closed_by_another()
-        if call is self.closing:
-            self.closing = None
+        if call is self._settle:
+            self._settle = self._release = None
+        elif call is self._release:
+            self._release = None
 
     def on_closed_by_another(self) -> None:
         self.standing = Standing.LOST

@@ -1,55 +1,51 @@
-"""`with ledger.hold(...)` and `with ledger.attach(...)`: a hold that is renewed while the block runs."""
+"""The handles of `ledger.hold(...)` and `ledger.attach(...)`, and the ways in which a block begins and ends."""
 
 import asyncio
-import logging
 import os
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import wait
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, Self
 from uuid import UUID
 
 from holdkeeper.client.block_state import BlockState, Standing
-from holdkeeper.client.calls import Calls
-from holdkeeper.client.engine import Engine, outlast_cancellation
-from holdkeeper.client.repeats import arguments_of, describe_call
-from holdkeeper.client.steps import Awaiting, Blocking, Change, Request, Steps, operation, run, run_async
-from holdkeeper.client.tickets import Call
-from holdkeeper.db.results import REFUSALS, Result, hold_from
-from holdkeeper.errors import HoldClosed, HoldkeeperError
-from holdkeeper.model import Amount, Hold
-from holdkeeper.values import to_amount, to_optional_text
-
-_log = logging.getLogger("holdkeeper")
+from holdkeeper.client.deadline import Deadline
+from holdkeeper.client.engine import Engine, all_done, outlast_cancellation
+from holdkeeper.client.reservation import Reservation
+from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
+from holdkeeper.errors import HoldkeeperError, InvalidInput
+from holdkeeper.model import Amount, Duration, Hold
+from holdkeeper.values import to_amount, to_optional_text, to_seconds
 
 _GENERATOR_EXIT_SECONDS = 1
 
 
 class _Block:
-    def __init__(
-        self,
-        calls: Calls,
-        engine: Callable[[], Engine],
-        take: Callable[[], Steps[Result]],
-        *,
-        owns_hold: bool,
-    ) -> None:
-        self._calls = calls
+    def __init__(self, engine: Callable[[], Engine], take: Callable[[], Steps[Reservation]]) -> None:
         self._engine = engine
         self._take = take
-        self._owns_hold = owns_hold
-        self._state_if_entered: BlockState | None = None
+        self._hold_if_entered: Reservation | None = None
+        self._deadline: Deadline | None = None  # if it was started
+
+    @property
+    def _hold(self) -> Reservation:
+        if self._hold_if_entered is None:
+            raise HoldkeeperError("The block has no hold until it is entered; use it in a `with`, or call start().")
+        return self._hold_if_entered
 
     @property
     def _state(self) -> BlockState:
-        if self._state_if_entered is None:
-            raise HoldkeeperError("The block has no hold until it is entered; use it in a `with`.")
-        return self._state_if_entered
+        return self._hold.state
 
     @property
     def id(self) -> UUID:
         return self._state.hold_id
+
+    @property
+    def reserved(self) -> bool:
+        """False if `on_outage="allow"` let the block run with no money reserved. Its cost is recorded all the same."""
+        return isinstance(self._hold, Reservation)
 
     @property
     def lost(self) -> bool:
@@ -62,113 +58,80 @@ class _Block:
         return self._state.is_lapsed
 
     def note(self, total: Amount) -> None:
-        """`progress` with no I/O: it is sent with the next renewal, and at the exit."""
+        """`progress` with no I/O: it is sent with the next renewal, and at the end."""
         state = self._state
-        if state.has_ended:
+        if state.has_ended and not self._deadline:
             raise HoldkeeperError("The block has ended, so nothing would send this note; call progress or settle.")
         if state.pid != os.getpid():
             raise HoldkeeperError("Only the process that is in the block sends notes; call progress or settle.")
         state.note(to_amount(total, "total"))
+        self._extend_deadline()
+        if state.has_ended:
+            self._hold.report()
 
     @operation
     def progress(self, total: Amount) -> Steps[Hold]:
         """Charge the cost so far. `total` is cumulative."""
-        noted = self._state.note(to_amount(total, "total"))
-        return (yield from self._send(self._state.call("progress", amount=str(noted))))
+        self._extend_deadline()
+        return self._hold.progress(to_amount(total, "total"))
 
     @operation
     def resize(self, amount: Amount) -> Steps[Hold]:
         """Change the estimate. Raising it needs room."""
-        try:
-            return (yield from Calls.resize.steps(self._calls, self.id, amount))
-        except HoldClosed:
-            self._state.on_found_closed()
-            raise
+        self._extend_deadline()
+        return self._hold.resize(amount)
 
     @operation
     def settle(self, actual: Amount) -> Steps[Hold]:
         """State the whole cost, and close the hold."""
-        call = self._state.call("settle", amount=str(to_amount(actual, "actual")))
-        self._state.begin_closing(call)
-        return (yield from self._send(call))
+        return self._hold.close(self._state.call("settle", amount=str(to_amount(actual, "actual"))))
 
     @operation
     def release(self, reason: str | None = None) -> Steps[Hold]:
         """Close the hold, charging only what was reported."""
-        call = self._state.call("release", note=to_optional_text(reason, "reason"))
-        self._state.begin_closing(call)
-        try:
-            if progress := self._state.unconfirmed_progress():
-                yield from self._send(progress)
-            return (yield from self._send(call))
-        except HoldkeeperError:
-            self._leave_to_outbox()
-            raise
+        return self._hold.close(self._state.call("release", note=to_optional_text(reason, "reason")))
 
-    def _send(self, call: Call) -> Steps[Hold]:
-        """Make a progress, settle or release, and learn from its answer."""
-        state, change, sent_at = self._state, Change(call), time.monotonic()
-        is_first = state.on_sending(call)
-        try:
-            hold = hold_from((yield from self._calls._change(change)))
-        except REFUSALS as refusal:
-            state.on_refused(call, refusal)
-            raise
-        except HoldkeeperError as error:
-            describe_call(error, call["op"], arguments_of(call) | {"id": self.id})
-            raise
-        if hold.replayed and is_first and not change.unconfirmed:  # so it is not this block's call that was replayed
-            state.on_closed_by_another()
-        state.on_confirmed(call, hold, sent_at)
-        return hold
-
-    def _leave_to_outbox(self) -> None:
-        if self._state.pid == os.getpid():  # a forked child has only a copy of it, which no thread serves
-            for call in self._state.unconfirmed_calls():
-                self._state.on_sending(call)
-                self._home.outbox.keep(call)
+    def _extend_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.extend()
 
     def _enter(self) -> Steps[Self]:
-        if self._state_if_entered is not None:
+        if self._hold_if_entered is not None:
             raise HoldkeeperError("A block is entered once; call hold() or attach() again for another.")
-        # The exit uses this engine too, so that its writes go out even if the ledger is closed first.
-        self._home, asked_at = self._engine(), time.monotonic()
-        result = yield from self._take()
-        self._state_if_entered = BlockState(UUID(result["hold_id"]), result["ttl_seconds"], asked_at)
-        self._lease = self._home.start_lease(self._state, asked_at)
+        self._hold_if_entered = yield from self._take()
         return self
 
-    def _end(self) -> bool:
+    def _start(self, deadline: Duration) -> Steps[Self]:
+        if not (seconds := to_seconds(deadline, "deadline")):
+            raise InvalidInput("deadline must be more than 0 seconds.")
+        yield from self._enter()
+        self._deadline = Deadline(self, self._state, seconds, self._hold.finish_later)
+        self._hold.engine.deadlines.add(self._deadline)
+        return self
+
+    def _mark_ended(self) -> bool:
         """False in a forked child, which must not close its parent's hold, and once no thread can run any more."""
         self._state.has_ended = True
         return self._state.pid == os.getpid() and not sys.is_finalizing()
 
-    @property
-    def _must_release(self) -> bool:
-        return self._owns_hold and self._state.standing is Standing.OPEN and self._state.closing is None
+    def _finish_in_background(self, *, is_silent: bool) -> Future[None]:
+        hold = self._hold
+        return hold.engine.start_background_write("exit", lambda: hold.finish(is_silent=is_silent))
 
-    def _exit(self, has_failed: bool) -> None:
-        # A caller whose settle or release failed has had that error already.
-        is_told = has_failed or self._state.closing is not None
-        try:
-            run(self._last_writes(has_failed), self._home.answer)
-        except Exception as error:
-            if not is_told:
-                raise
-            _log.warning("The last writes of hold %s are not confirmed: %s", self.id, error)
-        finally:
-            self._leave_to_outbox()
-            self._home.leases.discard(self._lease)
-
-    def _last_writes(self, has_failed: bool) -> Steps[None]:
-        state, is_unreported = self._state, False
-        if self._must_release:
-            state.begin_closing(state.call("release", note=None))
-            is_unreported = not has_failed and state.noted is None
-        for call in state.unconfirmed_calls():
-            hold = yield from self._send(call)
-            if is_unreported and not self.lost and not hold.charged:
-                _log.warning("Hold %s is released free of charge: its block reported no cost.", self.id)
+    def _end(self, actual: Amount | None) -> Future[None] | None:
+        """Set the last writes going. Returns them if they are worth waiting for."""
+        hold, state = self._hold, self._state
+        if state.pid != os.getpid():
+            raise HoldkeeperError("Only the process that started the block can end it; call settle or release.")
+        if actual is not None:
+            state.begin_closing(state.call("settle", amount=str(to_amount(actual, "actual"))))
+        if self._deadline:
+            hold.engine.deadlines.take(self._deadline)
+        if self._mark_ended() and hold.has_last_writes:
+            with suppress(RuntimeError):  # no thread could be started
+                return self._finish_in_background(is_silent=True)
+        hold.finish_later()
+        return None
 
 
 class HoldBlock(_Block, Blocking):
@@ -177,17 +140,26 @@ class HoldBlock(_Block, Blocking):
     def _answer(self, request: Request) -> Any:
         return self._engine().answer(request)
 
+    def start(self, *, deadline: Duration) -> Self:
+        """Enter the block without a `with`. It ends by itself if it is dropped, or reports nothing for `deadline`."""
+        return run(self._start(deadline), self._answer)
+
+    def end(self, actual: Amount | None = None) -> None:
+        """Settle at `actual`, or else leave the block as a `with` would. A failure is logged, and the cost is kept."""
+        if writes := self._end(actual):
+            wait([writes], self._hold.engine.database.timeout)
+
     def __enter__(self) -> Self:
         return run(self._enter(), self._answer)
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        if not self._end():
+        if not self._mark_ended():
             return
         if error_type is GeneratorExit:
             # The garbage collector closes a generator on any thread, even one that these writes would wait for.
-            wait([self._home.start_background_write("exit", lambda: self._exit(True))], _GENERATOR_EXIT_SECONDS)
+            wait([self._finish_in_background(is_silent=True)], _GENERATOR_EXIT_SECONDS)
         else:
-            self._exit(error_type is not None)
+            self._hold.finish(is_silent=error_type is not None)
 
 
 class AsyncHoldBlock(_Block, Awaiting):
@@ -196,17 +168,31 @@ class AsyncHoldBlock(_Block, Awaiting):
     async def _answer(self, request: Request) -> Any:
         return await self._engine().answer_async(request)
 
+    async def start(self, *, deadline: Duration) -> Self:
+        """Enter the block without a `with`. It ends by itself if it is dropped, or reports nothing for `deadline`."""
+        return await run_async(self._start(deadline), self._answer)
+
+    def end(self, actual: Amount | None = None) -> Coroutine[Any, Any, None]:
+        """Settle at `actual`, or else leave the block as a `with` would. A failure is logged, and the cost is kept.
+
+        The writes begin with the call, so a task that is cancelled before its first step loses nothing.
+        """
+        return self._wait_for(self._end(actual))
+
+    async def _wait_for(self, writes: Future[None] | None) -> None:
+        if writes:
+            await all_done([writes], self._hold.engine.database.timeout)
+
     async def __aenter__(self) -> Self:
         return await run_async(self._enter(), self._answer)
 
     async def __aexit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        if not self._end():
+        if not self._mark_ended():
             return
-        if not self._must_release and not self._state.unconfirmed_calls():
-            self._home.leases.discard(self._lease)
+        if not self._hold.has_last_writes:
+            self._hold.finish_later()
             return
-        writes = self._home.start_background_write("exit", lambda: self._exit(error_type is not None))
-        if cancellation := await outlast_cancellation(writes):
+        if cancellation := await outlast_cancellation(self._finish_in_background(is_silent=error_type is not None)):
             if error_type is None:
                 raise cancellation
             if not issubclass(error_type, asyncio.CancelledError) and (task := asyncio.current_task()):

@@ -11,6 +11,7 @@ from typing import Any
 
 from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.block_state import BlockState
+from holdkeeper.client.deadline import Deadline
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outbox import COSTS, Outbox
 from holdkeeper.client.steps import Change, Query, Request, Task
@@ -33,6 +34,7 @@ class Engine:
         self.batcher = Batcher(database)
         self.outbox = Outbox(self._submit, database.timeout)
         self.leases = PolledSet("renewal", 0.1, Lease.renew_if_due)
+        self.deadlines = PolledSet("started", 0.1, self._end_if_due)
         self.runner = Runner()
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
         self.unconfirmed_ids: dict[tuple[str, str], str] = {}
@@ -52,6 +54,10 @@ class Engine:
         self.leases.add(lease)
         return lease
 
+    def _end_if_due(self, deadline: Deadline, now: float) -> None:
+        if (cause := deadline.cause_to_end(now)) and self.deadlines.take(deadline):
+            deadline.end_block(cause)
+
     def start_background_write(self, name: str, work: Callable[[], None]) -> Future[None]:
         """Run writes in a thread, which no cancellation reaches, and which `finish` waits for."""
         write = in_background(name, work)
@@ -61,6 +67,9 @@ class Engine:
 
     def finish(self) -> Unavailable | None:
         """Send what open blocks have noted, and wait for every write. The error counts the costs that were not sent."""
+        for deadline in list(self.deadlines.members):
+            self.deadlines.discard(deadline)
+            deadline.end_block("its ledger is closing")
         for lease in list(self.leases.members):
             lease.report()  # first, in case the program is killed during the waits
         wait(list(self._background_writes))
@@ -121,7 +130,7 @@ class Engine:
             await future
         except asyncio.CancelledError:
             if withdrawal := self._abandon(ticket):
-                await _all_done([withdrawal], _WITHDRAWAL_SECONDS)
+                await all_done([withdrawal], _WITHDRAWAL_SECONDS)
             raise
         change.unconfirmed = ticket.unconfirmed
         return ticket.wait()
@@ -132,7 +141,7 @@ class Engine:
             # That other task may have been cancelled a moment ago, and not have started its withdrawal yet.
             await asyncio.sleep(_CANCELLATION_SECONDS)
         earlier = self._withdrawals.in_the_way_of(change.call)
-        if earlier and not await _all_done(earlier, self.database.timeout):
+        if earlier and not await all_done(earlier, self.database.timeout):
             raise _still_withdrawing()
         self._awaited_references.add(reference)
         try:
@@ -178,7 +187,7 @@ def _still_withdrawing() -> Unavailable:
     )
 
 
-async def _all_done(futures: list[Future[None]], timeout: float) -> bool:
+async def all_done(futures: list[Future[None]], timeout: float) -> bool:
     waiting = [asyncio.wrap_future(future) for future in futures]
     try:
         return not (await asyncio.wait(waiting, timeout=timeout))[1]

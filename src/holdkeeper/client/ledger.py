@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar
@@ -13,12 +14,13 @@ from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.client.calls import Calls, reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
 from holdkeeper.client.repeats import describe_call
+from holdkeeper.client.reservation import Reservation
 from holdkeeper.client.settings import Unchanged
 from holdkeeper.client.steps import Awaiting, Blocking, Change, Query, Request, Steps, Task, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
 from holdkeeper.db.connection import Database
 from holdkeeper.db.migrate import migrate
-from holdkeeper.db.results import REFUSALS, Result, hold_from_view
+from holdkeeper.db.results import REFUSALS, hold_from_view
 from holdkeeper.db.threads import in_background
 from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.model import Amount, Duration, Hold, ReconcileReport, TickReport
@@ -79,16 +81,17 @@ class _Ledger(Calls, Generic[Block]):
     ) -> Block:
         """A block that reserves, renews while it runs, and releases at its exit unless a settle was attempted."""
 
-        def take() -> Steps[Result]:
+        def take() -> Steps[Reservation]:
+            engine, asked_at = self._engine(), time.monotonic()
             call = reserve_call(tenant, amount, ttl, reference, also, metadata)
             call["exclusive"] = True
             # A repeat after an outage must not take the hold of its first attempt for another caller's.
-            unconfirmed, key = self._engine().unconfirmed_ids, (tenant, call["reference"])
+            unconfirmed, key = engine.unconfirmed_ids, (tenant, call["reference"])
             change = Change(call)
             if earlier_id := unconfirmed.pop(key, None):
                 call["hold_id"], change.unconfirmed = earlier_id, 1
             try:
-                return (yield from self._change(change))
+                return Reservation(self, engine, (yield from self._change(change)), asked_at, owns_hold=True)
             except REFUSALS:
                 raise
             except HoldkeeperError as error:
@@ -105,19 +108,21 @@ class _Ledger(Calls, Generic[Block]):
                 describe_call(error, "hold", arguments)
                 raise
 
-        return self._block(self, self._engine, take, owns_hold=True)
+        return self._block(self._engine, take)
 
     def attach(self, id: UUID | str) -> Block:
         """A block that renews a hold taken elsewhere. It closes nothing, so a retried task can attach again."""
 
-        def take() -> Steps[Result]:
+        def take() -> Steps[Reservation]:
+            engine, asked_at = self._engine(), time.monotonic()
             try:
-                return (yield from self._change(Change({"op": "heartbeat", "hold_id": to_hold_id(id).hex})))
+                taken = yield from self._change(Change({"op": "heartbeat", "hold_id": to_hold_id(id).hex}))
             except HoldkeeperError as error:
                 describe_call(error, "attach", {"id": id})
                 raise
+            return Reservation(self, engine, taken, asked_at, owns_hold=False)
 
-        return self._block(self, self._engine, take, owns_hold=False)
+        return self._block(self._engine, take)
 
     @operation
     def migrate(self, *, grant_app: Sequence[str] = (), grant_daemon: Sequence[str] = ()) -> Steps[None]:
