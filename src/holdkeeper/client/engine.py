@@ -132,6 +132,8 @@ class Engine:
             if withdrawal := self._abandon(ticket):
                 await all_done([withdrawal], _WITHDRAWAL_SECONDS)
             raise
+        if ticket.error and change.withdraws_on_failure:
+            self._abandon(ticket)
         change.unconfirmed = ticket.unconfirmed
         return ticket.wait()
 

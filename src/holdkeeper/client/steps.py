@@ -28,6 +28,8 @@ class Change:
     unconfirmed: int = 0  # attempts at it that went unanswered; the engine adds its own
     # Its caller's own repeat would get another reference, so sending it on for them could charge twice.
     has_minted_reference: bool = False
+    # An awaited reserve that fails is then taken back, as a cancelled one is, in case it did apply.
+    withdraws_on_failure: bool = False
 
 
 @dataclass(slots=True)

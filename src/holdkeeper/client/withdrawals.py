@@ -47,7 +47,8 @@ class Withdrawals:
         reserve = withdrawal.reserve
         if not reserve.is_done and now < reserve.deadline:
             return
-        call = {"op": "withdraw"} | {name: reserve.call[name] for name in ("hold_id", "tenant", "reference")}
+        call = {name: reserve.call.get(name) for name in ("hold_id", "tenant", "reference", "actor")}
+        call["op"] = "withdraw"
         if now < min(reserve.may_apply_until, reserve.deadline):
             # An attempt that the network holds back could still take the hold, so this call is not the last.
             if not withdrawal.has_begun:
