@@ -20,7 +20,7 @@ def run(program, *arguments):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", ["cyberos-ai-gateway-expiry.service", "holdkeeper.service"])
+@pytest.mark.parametrize("name", sorted(unit.name for unit in (DEPLOY / "systemd").iterdir()))
 def test_systemd_finds_no_fault_in_the_unit(name, tmp_path):
     # It wants the command to exist, so that alone is moved to where this installation has it.
     unit, moved = re.subn(r"(?m)^ExecStart=\S*/", f"ExecStart={BIN}/", (DEPLOY / "systemd" / name).read_text())
@@ -30,9 +30,10 @@ def test_systemd_finds_no_fault_in_the_unit(name, tmp_path):
     assert name not in run("systemd-analyze", "verify", tmp_path / name)
 
 
-def test_systemd_rates_the_hardened_units_exposure_at_2_of_10_or_less():
-    report = run("systemd-analyze", "security", "--offline=true", DEPLOY / "systemd/holdkeeper.service")
-    assert float(re.search(r"exposure level for holdkeeper.service: ([\d.]+)", report)[1]) <= 2
+@pytest.mark.parametrize("name", ["holdkeeper.service", "holdkeeper-serve.service"])
+def test_systemd_rates_the_hardened_units_exposure_at_2_of_10_or_less(name):
+    report = run("systemd-analyze", "security", "--offline=true", DEPLOY / "systemd" / name)
+    assert float(re.search(rf"exposure level for {name}: ([\d.]+)", report)[1]) <= 2
 
 
 def test_the_dockerfile_gets_the_files_that_it_copies_and_leaves_root():

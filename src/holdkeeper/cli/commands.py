@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, reports, running, ui
+from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, reports, running, serve, ui
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.cli.signals import deliver_stop_signals
 from holdkeeper.db.url import url_variable
@@ -15,7 +15,7 @@ from holdkeeper.values import printable, without_passwords
 
 # Depending on its version, typer raises click's class or its own copy, and exports neither.
 _UsageError: Any = typer.BadParameter.__base__
-_CATCH_THEIR_SIGNALS = ("run", "dev", "ui")
+_CATCH_THEIR_SIGNALS = ("run", "dev", "ui", "serve")
 
 app = command_group("A budget ledger on PostgreSQL that closes holds only on evidence.")
 
@@ -49,6 +49,7 @@ for _report in (reports.spend, reports.statement, reports.credits):
     app.command()(_report)
 app.command()(policy.reconcile)
 app.command()(ui.ui)
+app.command()(serve.serve)
 for _name, _group in {"budget": budget.app, "holds": holds.app, "policy": policy.app, "audit": audit.app}.items():
     app.add_typer(_group, name=_name)
 app.add_typer(events.app, name="events")

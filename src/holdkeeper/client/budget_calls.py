@@ -7,12 +7,10 @@ from holdkeeper.client.caller import Caller, receipt
 from holdkeeper.client.settings import Unchanged, to_settings
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
-from holdkeeper.db.results import BUDGET_COLUMNS, Result, accepted, balance_from, budget_from_view
+from holdkeeper.db.results import Result, accepted, balance_from, budget_from_view, budgets_query
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Amount, Balance, Budget, Duration, Mode, Period
-from holdkeeper.values import new_id, to_amount, to_metadata, to_optional_text, to_tenants, to_text
-
-_LAST_CHARACTER = chr(0x10FFFF)
+from holdkeeper.values import new_id, to_amount, to_metadata, to_tenants, to_text
 
 
 class BudgetCalls(Caller):
@@ -106,12 +104,7 @@ class BudgetCalls(Caller):
         """One page of budgets, by name. For the next, pass the last one's `tenant` as `after`."""
         if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= 10_000:
             raise InvalidInput("limit must be a whole number from 1 to 10,000.")
-        prefix, after = to_optional_text(prefix, "prefix") or "", to_optional_text(after, "after") or ""
-        rows = yield Query(
-            f"""SELECT {BUDGET_COLUMNS} FROM holdkeeper.budgets
-                WHERE tenant > %s AND tenant BETWEEN %s AND %s ORDER BY tenant LIMIT %s""",
-            [after, prefix, prefix + _LAST_CHARACTER * 255, limit],
-        )
+        rows = yield Query(*budgets_query(prefix, after, limit))
         return [budget_from_view(row) for row in rows]
 
     @operation

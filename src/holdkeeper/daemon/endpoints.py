@@ -15,11 +15,13 @@ from holdkeeper.db.threads import start_thread
 from holdkeeper.errors import InvalidInput
 
 
-def serve(setting: tuple[str, int] | bool, problem: Callable[[], str | None]) -> str | None:
+def serve(
+    setting: tuple[str, int] | bool, problem: Callable[[], str | None], default: tuple[str, int] | None = None
+) -> str | None:
     """Start serving, and return the address, if any."""
     if setting is False:
         return None
-    host, port = DEFAULT_METRICS_ADDRESS if setting is True else setting
+    host, port = (default or DEFAULT_METRICS_ADDRESS) if setting is True else setting
 
     class Handler(MetricsHandler):
         timeout = 10

@@ -6,6 +6,7 @@ The figures for Prometheus are kept here, not in OpenTelemetry's SDK, so no OTEL
 import os
 import re
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opentelemetry.metrics import Observation
@@ -46,7 +47,8 @@ class Instruments(Collector):
     def __init__(self) -> None:
         service_name = OTELResourceDetector().detect().attributes.get(SERVICE_NAME) or "holdkeeper"
         resource = Resource.create({SERVICE_NAME: service_name})
-        self._provider = MeterProvider([_push_reader()] if _is_push_wanted() else [], resource, shutdown_on_exit=False)
+        self._is_pushed = _is_push_wanted()
+        self._provider = MeterProvider([_push_reader()] if self._is_pushed else [], resource, shutdown_on_exit=False)
         self._meter = self._provider.get_meter("holdkeeper")
         self._lock = threading.Lock()
         self._families: list[Callable[[], Metric]] = []
@@ -110,18 +112,34 @@ class Instruments(Collector):
         return add
 
     def histogram(self, name: str, description: str, bounds: Sequence[float]) -> Callable[[float], None]:
-        """Return `record(value)`."""
+        """Return `record(value)`. It shows zeros from the start."""
+        record = self.labelled_histogram(name, description, bounds, ())
+        record([])
+        return lambda value: record([value])
+
+    def labelled_histogram(
+        self, name: str, description: str, bounds: Sequence[float], labels: Sequence[str]
+    ) -> Callable[..., None]:
+        """Return `record(values, *label_values)`, which is quick for thousands of values unless they are pushed."""
         pushed = self._meter.create_histogram(name, description=description, explicit_bucket_boundaries_advisory=bounds)
-        counts_up_to = dict.fromkeys([*map(str, bounds), "+Inf"], 0)
-        total = 0.0
+        counts_up_to: dict[tuple[str, ...], dict[str, int]] = {}
+        totals: dict[tuple[str, ...], float] = {}
 
-        def record(value: float) -> None:
-            nonlocal total
-            pushed.record(value)
+        def record(values: Iterable[float], *label_values: str) -> None:
+            values = sorted(values)
+            for value in values if self._is_pushed else ():
+                pushed.record(value, dict(zip(labels, label_values, strict=True)))
             with self._lock:
-                total += value
-                for bound in counts_up_to:
-                    counts_up_to[bound] += value <= float(bound)
+                totals[label_values] = totals.get(label_values, 0) + sum(values)
+                counts = counts_up_to.setdefault(label_values, dict.fromkeys([*map(str, bounds), "+Inf"], 0))
+                for bound in counts:
+                    counts[bound] += bisect_right(values, float(bound))
 
-        self._families.append(lambda: HistogramMetricFamily(name, description, list(counts_up_to.items()), total))
+        def family() -> Metric:
+            served = HistogramMetricFamily(name, description, labels=labels)
+            for label_values, counts in counts_up_to.items():
+                served.add_metric(label_values, list(counts.items()), totals[label_values])
+            return served
+
+        self._families.append(family)
         return record

@@ -18,7 +18,7 @@ def tick_seconds(given: str | None = None) -> float:
     return min(max(parse_duration(text, name), 5), 300)
 
 
-def _metrics_address() -> tuple[str, int] | bool:
+def metrics_address() -> tuple[str, int] | bool:
     text = os.environ.get("HOLDKEEPER_METRICS_ADDR", "").strip()
     if text.lower() in ("", "off"):
         return not text
@@ -47,7 +47,7 @@ class Settings:
     policy_timeout: float = 5
     budget_prefixes: Sequence[str] = ()  # of the budgets that have gauges
     # For these two, True is the default and False is off.
-    metrics_address: tuple[str, int] | bool = field(default_factory=_metrics_address)
+    metrics_address: tuple[str, int] | bool = field(default_factory=metrics_address)
     relay_command: Sequence[str] | bool = field(default_factory=_relay_command)
     webhook: Webhook | None = field(default_factory=take_from_environment)
 

@@ -21,6 +21,7 @@ from holdkeeper.errors import (
     UnknownTenant,
 )
 from holdkeeper.model import Balance, Budget, Grant, Hold, Period
+from holdkeeper.values import to_optional_text
 
 Result: TypeAlias = Mapping[str, Any]
 
@@ -31,6 +32,8 @@ HOLD_COLUMNS = (
 )
 BUDGET_COLUMNS = "tenant, label, follows, settings, balance"  # and those that `budget_from_view` reads
 GRANT_COLUMNS = ", ".join(Grant.__dataclass_fields__)
+
+_LAST_CHARACTER = chr(0x10FFFF)
 
 SUCCESSES = ("ok", "replayed")
 _REFUSAL_BY_STATUS = {
@@ -126,6 +129,14 @@ def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], Any], 
 
 def balance_from(result: Result) -> Balance:
     return _balance(result["balance"], result["status"] == "replayed")
+
+
+def budgets_query(prefix: str | None, after: str | None, limit: int) -> tuple[str, list[object]]:
+    """One page of the budgets whose names begin with `prefix`."""
+    prefix, after = to_optional_text(prefix, "prefix") or "", to_optional_text(after, "after") or ""
+    query = f"""SELECT {BUDGET_COLUMNS} FROM holdkeeper.budgets
+                WHERE tenant > %s AND tenant BETWEEN %s AND %s ORDER BY tenant LIMIT %s"""
+    return query, [after, prefix, prefix + _LAST_CHARACTER * 255, limit]
 
 
 def budget_from_view(row: Mapping[str, Any]) -> Budget:

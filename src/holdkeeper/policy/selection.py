@@ -1,5 +1,6 @@
 """Which open holds to list or ask about, one page at a time, oldest first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -27,6 +28,7 @@ class Selection:
     limit: int = 200
     after: Hold | str | None = None
     covered_by: str | None = None  # only the holds that belong to this recorded prefix
+    prefixes: Sequence[str] | None = None  # only the holds whose own tenants begin with one of these
 
     def query(self) -> tuple[str, list[object]]:
         """The page, and one hold more to show whether another page follows."""
@@ -65,6 +67,8 @@ class Selection:
             tests["starts_with(reference, %s)"] = [to_text(self.reference_prefix, "reference_prefix")]
         if self.covered_by is not None:
             tests["covered_by = %s"] = [self.covered_by]
+        if self.prefixes is not None:
+            tests["tenant ^@ ANY (%s::text[])"] = [list(self.prefixes)]
         if self.after is not None:
             tests["(held_at, hold_id) > (%s, %s)"] = _position(self.after)
         return " AND ".join(tests), [value for values in tests.values() for value in values]

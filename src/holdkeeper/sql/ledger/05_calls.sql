@@ -11,7 +11,7 @@ CREATE TYPE holdkeeper.call AS (
     also         text[],
     metadata     jsonb,
     note         text,
-    terms        jsonb,             -- of a grant of credit
+    terms        jsonb,             -- of a grant of credit; for an adjustment, the `prefixes` of its key
     exclusive    boolean,           -- a reserve that must not join another caller's hold
     not_after    double precision,  -- see is_late()
     actor        text,

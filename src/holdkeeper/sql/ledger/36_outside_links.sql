@@ -36,3 +36,13 @@ BEGIN
             'invalid_input', 'The links would make a cycle, or make a hold count against too many budgets.')
         ELSE holdkeeper.refusal('conflict', 'Another budget or default has a link that needs this one.') END;
 END $$;
+
+-- The refusal of a negative adjustment on these budgets, or NULL. Unlike a refund, it has no upper limit, so through a
+-- link it could make any amount of room in an outside budget.
+CREATE OR REPLACE FUNCTION holdkeeper.outside_room_refusal(names text[], prefixes jsonb) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN holdkeeper.outside(to_jsonb(names), ARRAY(SELECT jsonb_array_elements_text(prefixes))) <> '[]'
+                THEN holdkeeper.refusal('forbidden', 'This would make room in a budget outside the key''s prefixes; '
+                                                     'refund a hold instead, or use a key that covers it.') END;
+END $$;

@@ -67,6 +67,11 @@ DECLARE
 BEGIN
     IF call.op = 'withdraw' THEN
         RETURN holdkeeper.only_answer(holdkeeper.answer('ok', NULL, at));
+    ELSIF call.op = 'adjust' AND call.amount < 0 AND call.terms ? 'prefixes' THEN
+        decision.answer := holdkeeper.outside_room_refusal(names, call.terms -> 'prefixes');
+        IF decision.answer IS NOT NULL THEN
+            RETURN decision;
+        END IF;
     ELSIF call.op = 'grant' THEN
         decision.answer := holdkeeper.grant_refusal(call, own_budget, at);
         IF decision.answer IS NOT NULL THEN

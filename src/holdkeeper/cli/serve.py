@@ -1,0 +1,31 @@
+"""`serve`."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from holdkeeper.cli.options import Url
+from holdkeeper.cli.signals import catch_stop_signals
+from holdkeeper.errors import HoldkeeperError
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="It speaks plain HTTP, so put TLS in front.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8300,
+    url: Url = None,
+) -> NoReturn:
+    """Serve the HTTP API. Any number of servers can share a database."""
+    received = catch_stop_signals()
+    try:
+        from holdkeeper.server.process import Server
+    except ModuleNotFoundError as error:
+        raise HoldkeeperError(
+            f"The HTTP API needs {error.name}; install holdkeeper with its extra `server`, "
+            "such as by `pip install '.[server]'` in a clone."
+        ) from None
+    Server(url, sys.stdout).run(host, port, received)
+    os._exit(0)  # a thread may still be stuck on the network

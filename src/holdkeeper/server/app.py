@@ -1,0 +1,138 @@
+"""The way of a request: find its route, read its body, check its key, call the route, and reply."""
+
+import asyncio
+import time
+from functools import cached_property
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from holdkeeper.daemon.logs import log
+from holdkeeper.errors import HoldkeeperError
+from holdkeeper.server import budget_routes, hold_routes, list_routes, openapi
+from holdkeeper.server.access import Access
+from holdkeeper.server.connection import Connection
+from holdkeeper.server.keyring import Keyring
+from holdkeeper.server.problems import Headers, Problem, database_unavailable, overloaded
+from holdkeeper.server.replies import Health, encode
+from holdkeeper.server.routing import Route, Router
+from holdkeeper.server.traffic import HUNG_UP, Traffic
+
+ROUTES = [*hold_routes.routes, *budget_routes.routes, *list_routes.routes]
+
+_MOST_BODY_BYTES = 64 << 10
+# The requests in flight may weigh this much together: about 2,000 small ones, or 60 of the largest.
+_MOST_LOAD_BYTES = 4 << 20
+_REQUEST_BYTES = 2048  # what each weighs beside its body
+
+_JSON = (b"content-type", b"application/json")
+
+
+class _HungUp(Exception):
+    """The client has gone, and its request has been dropped."""
+
+
+class App:
+    def __init__(self, keyring: Keyring, traffic: Traffic) -> None:
+        self._keyring = keyring
+        self._traffic = traffic
+        self._load_bytes = 0
+        self._routes = [
+            *ROUTES,
+            Route("GET", "/healthz", "no key", self.health),
+            Route("GET", "/openapi.json", "no key", self.get_openapi),
+        ]
+        self._router = Router(self._routes)
+
+    async def health(self) -> Health:
+        """Whether this server has heard from the database in the last 5 seconds."""
+        if not self._keyring.is_trusted:
+            raise Problem("unavailable", "The server cannot read the database; its log says why.")
+        return {"healthy": True}
+
+    async def get_openapi(self) -> dict[str, Any]:
+        """This document."""
+        return self._document
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
+        return openapi.describe(self._routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        operation, access = "none", None
+        status, code, cause = 200, "ok", None
+        headers: Headers = [_JSON]
+        try:
+            route, segment = self._router.find(scope["method"], scope["raw_path"])
+            operation, given = route.operation, dict(scope["headers"])
+            # The body comes first, since the server forgets one that is unread when its client hangs up.
+            body = await _read_body(receive, given)
+            if route.needs == "no key":
+                reply = encode(await route.endpoint(**route.arguments(segment, scope["query_string"], body)))
+            else:
+                access = await self._keyring.admit(given.get(b"authorization", b""))
+                reply = encode(await self._call(route, access, scope, segment, body))
+        except _HungUp:
+            status, code, reply = HUNG_UP, "hung_up", b""
+        except Exception as error:
+            problem, cause = _problem_for(error, access)
+            status, code, headers, reply = problem.status, problem.code, problem.headers, problem.body()
+        key_name = access.key.name if access else None
+        self._traffic.count(operation, status, code, key_name, cause, time.monotonic() - started)
+        if status != HUNG_UP:
+            headers.append((b"content-length", b"%d" % len(reply)))
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": reply})
+
+    async def _call(self, route: Route, access: Access, scope: Scope, segment: bytes, body: bytes) -> object:
+        if route.needs != "any key" and access.key.can not in (route.needs, "manage"):
+            raise Problem("forbidden", f"This needs a key that can {route.needs}, and this one can {access.key.can}.")
+        # Costs and renewals are for work that has begun, so they are turned away last.
+        most_bytes = 2 * _MOST_LOAD_BYTES if route.needs == "spend" and not route.is_estimate else _MOST_LOAD_BYTES
+        if self._load_bytes >= most_bytes:
+            raise overloaded()
+        arguments = route.arguments(segment, scope["query_string"], body)
+
+        # An estimate is cancelled if its client hangs up, which has the ledger withdraw a hold that nobody has learnt
+        # of, and free its reference. Any other call goes on.
+        connection: Connection = scope["state"]["connection"]
+        if route.is_estimate:
+            if connection.is_lost:
+                raise _HungUp
+            connection.task_to_cancel = asyncio.current_task()
+        self._load_bytes += _REQUEST_BYTES + len(body)
+        try:
+            return await route.endpoint(access, **arguments)
+        except asyncio.CancelledError:
+            if connection.is_lost:
+                raise _HungUp from None
+            raise
+        finally:
+            self._load_bytes -= _REQUEST_BYTES + len(body)
+            connection.task_to_cancel = None
+
+
+async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
+    body = b""
+    if int(headers.get(b"content-length", b"0")) <= _MOST_BODY_BYTES:
+        while (message := await receive())["type"] == "http.request":
+            body += bytes(message["body"])
+            if len(body) > _MOST_BODY_BYTES:
+                break
+            if not message["more_body"]:
+                return body
+        else:
+            raise _HungUp
+    raise Problem("body_too_large", "The body must be at most 64 KiB.")
+
+
+def _problem_for(error: Exception, access: Access | None) -> tuple[Problem, str | None]:
+    """The reply, and a cause that only the log may show."""
+    if isinstance(error, Problem):
+        return error, None
+    if isinstance(error, HoldkeeperError):
+        refusal = access and access.scope.problem_for(error)
+        return (refusal, None) if refusal else (database_unavailable(), str(error))
+    log.error("request_failed", exc_info=error)
+    return Problem("internal_error", "The server has a fault, which its log describes."), None

@@ -1,0 +1,164 @@
+"""One client's connection: uvicorn's HTTP/1.1, with the limits on time and size that it lacks."""
+
+import asyncio
+import enum
+import math
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from holdkeeper.server.problems import Problem, overloaded
+from holdkeeper.server.traffic import Traffic
+
+_MOST_HEAD_BYTES = 16 << 10  # the address and the headers
+_MOST_HEADERS = 100
+
+_SENDING_SECONDS = 5  # for a whole request to arrive
+_READING_SECONDS = 20  # for a whole reply to be taken
+_IDLE_SECONDS = 75  # more than the 60 s for which load balancers usually keep a connection
+_LINGER_SECONDS = 2  # a socket that is closed while its client is sending is reset, which can lose the reply
+
+
+class _Stage(enum.Enum):
+    RECEIVING = enum.auto()
+    ANSWERING = enum.auto()  # the whole request has come
+    ANSWERED = enum.auto()  # though the rest of a refused body may still be coming
+
+
+class Connection(HttpToolsProtocol):
+    task_to_cancel: asyncio.Task[Any] | None = None  # if the client hangs up
+    is_lost = False
+
+    def __init__(self, *args: Any, traffic: Traffic, most_connections: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.app_state = {"connection": self}  # uvicorn gives each request a copy
+        self._traffic = traffic
+        self._most_connections = most_connections
+        self._stage = _Stage.RECEIVING
+        self._seconds_left: float = _SENDING_SECONDS
+        self._head_bytes = 0
+        self._is_ignoring_input = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(1, self._count_second)
+        if len(self.connections) > self._most_connections:
+            self._refuse(overloaded())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._timer.cancel()
+        self.is_lost = True
+        if self.task_to_cancel:
+            self.task_to_cancel.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        # The parser keeps a header until it ends, so it is given no more than the limit allows.
+        while data and not self._is_ignoring_input:
+            room = _MOST_HEAD_BYTES - self._head_bytes
+            piece, data = data[:room], data[room:]
+            self._head_bytes += len(piece)
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + piece[upgrade.args[0] :] + data
+            except httptools.HttpParserError as error:
+                raised = error.__context__  # by one of the methods below
+                self._refuse(raised if isinstance(raised, Problem) else _bad_request())
+            if self._head_bytes >= _MOST_HEAD_BYTES:
+                self._refuse(_head_too_large())
+
+    def _without_upgrade(self) -> bytes:
+        """The request's head again, for a new parser.
+
+        Java's client offers HTTP/2 with each request, and the parser skips the body of a request that does.
+        """
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        kept = b"".join(b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        self.parser, self._head_bytes = httptools.HttpRequestParser(self), 0
+        return b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, kept)
+
+    def on_message_begin(self) -> None:
+        if self._stage is _Stage.ANSWERING:
+            # Pipelined requests would queue without limit. HTTP lets a server answer the first and then close.
+            raise _bad_request()
+        self._stage, self._seconds_left = _Stage.RECEIVING, _SENDING_SECONDS
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= _MOST_HEADERS:
+            raise _head_too_large()
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+        elif self.parser.get_method() == b"CONNECT":
+            raise _bad_request()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        if self._stage is _Stage.RECEIVING:
+            self._stage, self._seconds_left = _Stage.ANSWERING, math.inf
+        else:
+            self._seconds_left = _IDLE_SECONDS
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._stage is _Stage.ANSWERING:
+            self._seconds_left = _IDLE_SECONDS
+        self._stage = _Stage.ANSWERED
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _count_second(self) -> None:
+        """Counting, rather than reading a clock, spares the clients when it is this process that was held up."""
+        self._timer = self.loop.call_later(1, self._count_second)
+        if self.transport.get_write_buffer_size():
+            self._seconds_left = min(self._seconds_left, _READING_SECONDS)
+        self._seconds_left -= 1
+        if self._seconds_left < 0 and self._stage is _Stage.RECEIVING:
+            self._refuse(Problem("too_slow", f"The whole request must arrive within {_SENDING_SECONDS} seconds."))
+        elif self._seconds_left < 0:
+            self.transport.abort()
+
+    def _refuse(self, problem: Problem) -> None:
+        """End the connection, with this as the reply to the request that is arriving, if one is."""
+        if self._is_ignoring_input:
+            return
+        self._is_ignoring_input = True
+        if self._stage is _Stage.ANSWERING:
+            self.cycle.keep_alive = False
+            return
+        if self.cycle and not self.cycle.response_complete:  # the app is waiting for its body
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        if self._stage is _Stage.RECEIVING and not self.transport.is_closing():
+            self._traffic.count("none", problem.status, problem.code, None, None, 0)
+            self.transport.write(_closing_reply(problem))
+            self.transport.write_eof()
+        self._stage, self._seconds_left = _Stage.ANSWERED, _LINGER_SECONDS
+
+
+def _closing_reply(problem: Problem) -> bytes:
+    body = problem.body()
+    headers = [*problem.headers, (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
+    status_line = f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}\r\n".encode()
+    return b"".join([status_line, *(b"%s: %s\r\n" % header for header in headers), b"\r\n", body])
+
+
+def _bad_request() -> Problem:
+    return Problem("bad_request", "The request is not valid HTTP/1.1. Percent-encode what is not ASCII in its address.")
+
+
+def _head_too_large() -> Problem:
+    limits = f"{_MOST_HEAD_BYTES >> 10} KiB, in at most {_MOST_HEADERS} headers"
+    return Problem("headers_too_large", f"The address and the headers must be under {limits}.")

@@ -1,0 +1,73 @@
+"""`holdkeeper serve` as a real process, and clients for it."""
+
+import secrets
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+import httpx
+
+from holdkeeper.db.connection import Database
+from holdkeeper.keys import create_key
+from support.commands import Daemon
+from support.waiting import wait_until
+
+
+def make_key(url, can="manage", *prefixes, name=None):
+    """Returns its secret."""
+    with Database(url) as database:
+        return create_key(database, name or f"{can}-{secrets.token_hex(4)}", can, prefixes)
+
+
+class Server(Daemon):
+    """`with Server(url) as server:` serves on a free port, or on `port`, at `server.origin`.
+
+    Its log, its metrics and `stop` are as a Daemon's. Leaving the block kills it.
+    """
+
+    def __init__(self, url, port=0, **options):
+        super().__init__(url, "--port", port, command=("holdkeeper", "serve"), **options)
+        self._clients = ExitStack()
+
+    def __enter__(self):
+        """Waits until it listens."""
+        wait_until(lambda: self.events("process_start") or self.process.poll() is not None, 60, "the server to start")
+        self.origin = self.wait_for("process_start", timeout=0)["address"]
+        self.port = urlsplit(self.origin).port
+        return self
+
+    def __exit__(self, *error):
+        self._clients.close()
+        super().__exit__(*error)
+
+    def client(self, key=None):
+        """An httpx client that sends this key. It is closed with the server."""
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # It speaks no TLS, and loading the system's certificates is slow.
+        client = httpx.Client(base_url=self.origin, headers=headers, trust_env=False, verify=False, timeout=60)
+        return self._clients.enter_context(client)
+
+
+def answer(reply, status=200, code=None):
+    """The reply's JSON, once it is seen to have this status and to be a problem document unless that is 200."""
+    assert reply.status_code == status, reply.text
+    assert reply.headers["content-type"] == ("application/json" if status == 200 else "application/problem+json")
+    if status != 200:
+        assert {"type", "title", "detail", "code"} < reply.json().keys()
+        assert (reply.json()["status"], reply.json()["code"]) == (status, code or reply.json()["code"])
+    return reply.json()
+
+
+def every_item(client, path, **query):
+    """The items of all a list's pages."""
+    items = []
+    while True:
+        page = answer(client.get(path, params=query))
+        items += page["items"]
+        if page["next"] is None:
+            return items
+        query["after"] = page["next"]
+
+
+def reservation(tenant, amount=1, reference=None, **more):
+    """The body of a reserve."""
+    return {"tenant": tenant, "amount": amount, "ttl": 600, "reference": reference or secrets.token_hex(8)} | more
