@@ -134,7 +134,7 @@ def test_thousands_of_leases_are_renewed_in_a_few_round_trips(url, proxy, monkey
         async with AsyncLedger(proxy.url, timeout=60) as ledger:
             blocks = await asyncio.gather(*(ledger.hold("acme", 0, ttl=600).__aenter__() for _ in range(count)))
             proxy.round_trip_seconds = 0.05
-            with ledger._engine().leases._visiting:
+            with ledger._engine().open_blocks._visiting:
                 for block in blocks:
                     block._hold._lease._due = 0
             await asyncio.to_thread(wait_until, lambda: sum(renewed) >= count)

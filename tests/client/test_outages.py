@@ -7,7 +7,7 @@ import psutil
 import psycopg
 import pytest
 from support import Standby, crash, frozen, migrated, sql, wait_until
-from support.clients import locked, start, totals, wait_for_renewals, waiters
+from support.clients import locked, outage_is_over, start, totals, wait_for_renewals, waiters
 from support.databases import with_ports
 from support.holds import states
 
@@ -121,6 +121,7 @@ def test_a_block_knows_its_own_hold_after_a_lost_reply_and_after_unavailable(con
     with pytest.raises(Unavailable) as raised, ledger.hold("acme", 10):
         pytest.fail("It ran unreserved.")
     proxy.heal()
+    wait_until(lambda: outage_is_over(ledger))
     with getattr(ledger, raised.value.operation)(**raised.value.arguments) as hold:
         hold.settle(2)
     assert (totals(url), states(url)) == ((3, 0), ["reconciled"] * 2)

@@ -7,20 +7,11 @@ from uuid import uuid4
 
 import pytest
 from support import holdkeeper, sql, wait_until
-from support.clients import answering, cut_off, finished, locked, program, start, totals
+from support.clients import answering, cut_off, finished, locked, program, repeat_from, start, totals
 from support.holds import states
 
-from holdkeeper import Conflict, HoldkeeperError, Ledger, SchemaError, Unavailable, UnknownTenant
+from holdkeeper import Conflict, HoldkeeperError, SchemaError, Unavailable, UnknownTenant
 from holdkeeper.client import batcher, outbox
-
-
-def repeat_from(log, url):
-    """Run the calls that a log gives up, as an operator would. Return how many there were."""
-    calls = re.findall(r"To repeat it: (ledger\..*)$", log, re.MULTILINE)
-    with Ledger(url) as ledger:
-        for call in calls:
-            eval(call, {"ledger": ledger})
-    return len(calls)
 
 
 def errors_of(*calls):

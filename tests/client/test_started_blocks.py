@@ -45,7 +45,7 @@ def test_a_silent_block_ends_by_itself_and_its_late_costs_count(ledger, url, cap
     hold.note(1)
     wait_until(lambda: totals(url) == (1, 0))
     assert "reported nothing for 0.2 s" in caplog.text
-    assert not ledger._engine().leases.members
+    assert not ledger._engine().open_blocks.members
     hold.note(3)
     wait_until(lambda: totals(url) == (3, 0))
     hold.end(2)

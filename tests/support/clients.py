@@ -1,15 +1,16 @@
 """What the tests of the two clients share."""
 
 import asyncio
+import re
 import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psycopg
 
-from holdkeeper import AsyncHoldBlock
+from holdkeeper import AsyncHoldBlock, Ledger, Unavailable
 from holdkeeper.db.threads import in_background
 from support.commands import environment
 from support.databases import sql
@@ -72,6 +73,35 @@ def locked(url, *tenants):
 def cut_off(proxy):
     proxy.refuse()
     proxy.drop_connections()
+
+
+def meet_outage(*ledgers):
+    """Have reserves time out, until each ledger knows that the database is away."""
+
+    def reserve_until_known(ledger):
+        while not ledger._engine().outages.known_outage():
+            with suppress(Unavailable):
+                asyncio.run(ledger.reserve("acme", 0, ttl=None))  # a blocking ledger's call raises before that
+
+    for meeting in [start(reserve_until_known, ledger) for ledger in ledgers]:
+        meeting.result(60)
+
+
+def outage_is_over(ledger):
+    return not ledger._engine().outages.silence
+
+
+def wait_for_outbox(ledger):
+    wait_until(lambda: not ledger._engine().outbox and outage_is_over(ledger), what="the kept costs to be sent")
+
+
+def repeat_from(log, url):
+    """Run the calls that a log gives up, as an operator would. Return how many there were."""
+    calls = re.findall(r"To repeat it: (ledger\..*)$", log, re.MULTILINE)
+    with Ledger(url) as ledger:
+        for call in calls:
+            eval(call, {"ledger": ledger})
+    return len(calls)
 
 
 @contextmanager

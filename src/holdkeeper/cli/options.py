@@ -69,5 +69,5 @@ class OperatorLedger(Ledger):
     _keeps_costs = False  # a command that has told its operator of a failure must not go on to apply the call
 
     def __init__(self, url: str | None) -> None:
-        super().__init__(url)
+        super().__init__(url, on_outage="refuse")
         self._database = self.database = open_database(url)

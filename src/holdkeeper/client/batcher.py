@@ -5,29 +5,29 @@ import time
 
 from holdkeeper.client.lane import Lane
 from holdkeeper.client.locked_budgets import LockedBudgets
+from holdkeeper.client.outage import OutageWatch
 from holdkeeper.client.sender import Sender
-from holdkeeper.client.tickets import ESTIMATES, OpenTickets, Ticket
+from holdkeeper.client.tickets import RENEWAL_SECONDS, OpenTickets, Ticket, is_estimate
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import HoldkeeperError, Unavailable
 
 MOST_QUEUED = 10_000  # in the lane, and again for locked budgets; beyond that, no estimate is taken
-_RENEWAL_SECONDS = 2
 _MOST_RENEWALS_IN_BATCH = 2048  # so that thousands of short leases are kept alive over a slow network
 
 
 class Batcher:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, outages: OutageWatch) -> None:
         self._database = database
-        self._open = OpenTickets(database.timeout)
+        self._open = OpenTickets(database.timeout, outages)
         self._locked = LockedBudgets(self._new_sender, self._queue, self._admit)
         self._callers_own = self._new_sender(database.timeout)
         self._calls = Lane(self._new_sender().send, self._new_sender().send)
         # A lane of their own, so that no queue of calls and no wait for a budget makes a lease lapse.
-        self._renewals = Lane(self._new_sender(_RENEWAL_SECONDS).send, most_in_batch=_MOST_RENEWALS_IN_BATCH)
+        self._renewals = Lane(self._new_sender(RENEWAL_SECONDS).send, most_in_batch=_MOST_RENEWALS_IN_BATCH)
         self._sent_by_caller: Ticket | None = None
 
     def submit(self, ticket: Ticket) -> Ticket:
-        self._open.add(ticket, _RENEWAL_SECONDS if ticket.is_renewal else self._database.timeout)
+        self._open.add(ticket)
         queued = len(self._calls.tickets)
         if queued < MOST_QUEUED or self._admit([ticket], queued):
             self._queue(ticket)
@@ -42,7 +42,7 @@ class Batcher:
             return self.submit(ticket)
         try:
             self._sent_by_caller = ticket
-            self._open.add(ticket, self._database.timeout)
+            self._open.add(ticket)
             self._callers_own.attempt([ticket])
         except Unavailable:
             self._queue(ticket)
@@ -79,7 +79,7 @@ class Batcher:
     def _admit(self, tickets: list[Ticket], waiting: int) -> list[Ticket]:
         """Fail the new estimates that find no room behind so many others, and return the rest."""
         room = max(MOST_QUEUED - waiting, 0)
-        refused = [ticket for ticket in tickets[room:] if ticket.call["op"] in ESTIMATES and not ticket.waited_for]
+        refused = [ticket for ticket in tickets[room:] if is_estimate(ticket.call) and not ticket.waited_for]
         if not refused:
             return tickets
         self._open.fail(

@@ -12,6 +12,8 @@ from uuid import UUID
 from holdkeeper.client.block_state import BlockState, Standing
 from holdkeeper.client.deadline import Deadline
 from holdkeeper.client.engine import Engine, all_done, outlast_cancellation
+from holdkeeper.client.entering import BlockHold
+from holdkeeper.client.outbox import log_kept
 from holdkeeper.client.reservation import Reservation
 from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
 from holdkeeper.errors import HoldkeeperError, InvalidInput
@@ -22,14 +24,14 @@ _GENERATOR_EXIT_SECONDS = 1
 
 
 class _Block:
-    def __init__(self, engine: Callable[[], Engine], take: Callable[[], Steps[Reservation]]) -> None:
+    def __init__(self, engine: Callable[[], Engine], take: Callable[[], Steps[BlockHold]]) -> None:
         self._engine = engine
         self._take = take
-        self._hold_if_entered: Reservation | None = None
+        self._hold_if_entered: BlockHold | None = None
         self._deadline: Deadline | None = None  # if it was started
 
     @property
-    def _hold(self) -> Reservation:
+    def _hold(self) -> BlockHold:
         if self._hold_if_entered is None:
             raise HoldkeeperError("The block has no hold until it is entered; use it in a `with`, or call start().")
         return self._hold_if_entered
@@ -128,8 +130,11 @@ class _Block:
         if self._deadline:
             hold.engine.deadlines.take(self._deadline)
         if self._mark_ended() and hold.has_last_writes:
-            with suppress(RuntimeError):  # no thread could be started
-                return self._finish_in_background(is_silent=True)
+            if not (outage := hold.engine.outages.known_outage()):
+                with suppress(RuntimeError):  # no thread could be started
+                    return self._finish_in_background(is_silent=True)
+            for call in state.unconfirmed_calls():
+                log_kept(call, outage.cause if outage else "No thread could be started.")
         hold.finish_later()
         return None
 

@@ -6,6 +6,7 @@ from uuid import UUID
 
 from holdkeeper.client.caller import receipt
 from holdkeeper.client.credit_calls import CreditCalls
+from holdkeeper.client.late_holds import RELEASE_REASON, found_id, late_reserve, on_found_hold
 from holdkeeper.client.report_calls import ReportCalls
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
@@ -107,6 +108,33 @@ class Calls(CreditCalls, ReportCalls):
         """Give back up to what a closed hold charged; by default, all of it."""
         given = None if amount is None else str(to_amount(amount))
         return (yield from self._change_hold("refund", id, amount=given, **receipt(reference, note)))
+
+    @operation
+    def record_unreserved(
+        self,
+        tenant: str,
+        total: Amount,
+        *,
+        reference: str,
+        id: UUID | str | None = None,
+        also: Collection[str] = (),
+        metadata: Mapping[str, Any] | None = None,
+        settle: bool = True,
+    ) -> Steps[Hold]:
+        """Put the cost of work that ran unreserved on its reference's hold, which is made with `id` if there is none.
+
+        It is never refused for want of room. With `settle=False`, `total` is the cost so far, as in `progress`.
+        """
+        reserve = late_reserve(reserve_call(tenant, 0, None, to_text(reference, "reference"), also, metadata))
+        if id is not None:
+            reserve["hold_id"] = to_hold_id(id).hex
+        calls: list[Call] = [{"op": "settle" if settle else "progress", "amount": str(to_amount(total, "total"))}]
+        if not settle:
+            calls.append({"op": "release", "note": RELEASE_REASON})
+        result = yield from self._change(Change(reserve))
+        for call in on_found_hold(calls, reserve, found_id(result)):
+            result = yield from self._change(Change(call))
+        return hold_from(result)
 
     @operation
     def get(self, id: UUID | str) -> Steps[Hold | None]:

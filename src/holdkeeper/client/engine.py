@@ -7,15 +7,17 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Protocol
 
 from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.deadline import Deadline
 from holdkeeper.client.lease import Lease
-from holdkeeper.client.outbox import COSTS, Outbox
+from holdkeeper.client.outage import OutageWatch
+from holdkeeper.client.outbox import Outbox
+from holdkeeper.client.outbox_entry import COSTS
 from holdkeeper.client.steps import Change, Query, Request, Task
-from holdkeeper.client.tickets import Call, Ticket
+from holdkeeper.client.tickets import Call, Ticket, is_new_reserve
 from holdkeeper.client.withdrawals import Withdrawals, reference_of
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import Result
@@ -28,12 +30,21 @@ _WITHDRAWAL_SECONDS = 2
 _CANCELLATION_SECONDS = 0.01  # for a task that has been cancelled to run
 
 
+class OpenBlock(Protocol):
+    def send_if_due(self, now: float) -> None: ...
+
+    def report(self) -> None:
+        """Give the outbox what has been noted."""
+
+
 class Engine:
     def __init__(self, database: Database, *, keeps_costs: bool) -> None:
         self.database = database
-        self.batcher = Batcher(database)
+        self.outages = OutageWatch(database)
+        weakref.finalize(self, self.outages.stop)  # or a ledger that was dropped would go on probing
+        self.batcher = Batcher(database, self.outages)
         self.outbox = Outbox(self._submit, database.timeout)
-        self.leases = PolledSet("renewal", 0.1, Lease.renew_if_due)
+        self.open_blocks = PolledSet[OpenBlock]("renewal", 0.1, lambda block, now: block.send_if_due(now))
         self.deadlines = PolledSet("started", 0.1, self._end_if_due)
         self.runner = Runner()
         # The ids that blocks chose for reserves with an unknown outcome, by tenant and reference.
@@ -51,7 +62,7 @@ class Engine:
 
     def start_lease(self, state: BlockState, asked_at: float) -> Lease:
         lease = Lease(state, asked_at, self._submit, self.outbox)
-        self.leases.add(lease)
+        self.open_blocks.add(lease)
         return lease
 
     def _end_if_due(self, deadline: Deadline, now: float) -> None:
@@ -67,21 +78,23 @@ class Engine:
 
     def finish(self) -> Unavailable | None:
         """Send what open blocks have noted, and wait for every write. The error counts the costs that were not sent."""
+        self.outages.stop()
         for deadline in list(self.deadlines.members):
             self.deadlines.discard(deadline)
             deadline.end_block("its ledger is closing")
-        for lease in list(self.leases.members):
-            lease.report()  # first, in case the program is killed during the waits
+        for block in list(self.open_blocks.members):
+            block.report()  # first, in case the program is killed during the waits
         wait(list(self._background_writes))
         self.batcher.drain()
         self._withdrawals.hand_over(self.database.timeout)
-        for lease in list(self.leases.members):
-            self.leases.discard(lease)
-            lease.report()
+        for block in list(self.open_blocks.members):
+            self.open_blocks.discard(block)
+            block.report()
         return self.outbox.close()
 
     def close(self) -> None:
         unsent = self.finish()
+        self.outages.join()
         self.batcher.close()
         self.runner.close()
         self._query_threads.shutdown()
@@ -93,13 +106,23 @@ class Engine:
         if isinstance(request, Change):
             return self._change(request)
         if isinstance(request, Query):
-            return self.database.rows(request.sql, request.params, needs="ledger", is_quick=True)
+            return self._query(request, self.database.timeout)
         return request.work()
 
     def answer_async(self, request: Request) -> Awaitable[Any]:
         if isinstance(request, Change):
+            if self.outages.silence and (error := self._error_in_outage(request)):
+                return _raise_async(error)
             return self._reserve_async(request) if _may_reuse_reference(request.call) else self._change_async(request)
         return self._query_async(request) if isinstance(request, Query) else _work_async(request)
+
+    def _error_in_outage(self, change: Change) -> Unavailable | None:
+        if is_new_reserve(change.call) and (outage := self.outages.known_outage()):
+            change.outage, seconds = outage, time.monotonic() - outage.began_at
+            return Unavailable(
+                f"The database has not answered for {seconds:.0f} s, so this reserve was not sent. {outage.cause}"
+            )
+        return None
 
     def _ticket(self, change: Change, future: asyncio.Future[None] | None = None) -> Ticket:
         if self.outbox:
@@ -110,6 +133,8 @@ class Engine:
         return ticket
 
     def _change(self, change: Change) -> Result:
+        if self.outages.silence and (refusal := self._error_in_outage(change)):
+            raise refusal
         earlier = _may_reuse_reference(change.call) and self._withdrawals.in_the_way_of(change.call)
         if earlier and wait(earlier, self.database.timeout).not_done:
             raise _still_withdrawing()
@@ -151,12 +176,15 @@ class Engine:
         finally:
             self._awaited_references.discard(reference)
 
+    def _query(self, query: Query, timeout: float) -> Any:
+        with self.outages.reading():
+            return self.database.rows(query.sql, query.params, needs="ledger", timeout=timeout, is_quick=True)
+
     async def _query_async(self, query: Query) -> Any:
         deadline = time.monotonic() + self.database.timeout
 
         def fetch() -> Any:
-            timeout = deadline - time.monotonic()
-            return self.database.rows(query.sql, query.params, needs="ledger", timeout=timeout, is_quick=True)
+            return self._query(query, deadline - time.monotonic())
 
         try:
             fetching = self._query_threads.submit(fetch)
@@ -166,7 +194,7 @@ class Engine:
 
     def _abandon(self, ticket: Ticket) -> Future[None] | None:
         ticket.abandon()
-        return self._withdrawals.start(ticket) if ticket.call["op"] == "reserve" else None
+        return self._withdrawals.start(ticket) if is_new_reserve(ticket.call) else None
 
 
 def _may_reuse_reference(call: Call) -> bool:
@@ -180,6 +208,11 @@ async def _work_async(task: Task) -> Any:
     except asyncio.CancelledError:
         task.abandon()
         raise
+
+
+async def _raise_async(error: Exception) -> None:
+    await asyncio.sleep(0)  # or a caller that retries at once would keep every other task from running
+    raise error
 
 
 def _still_withdrawing() -> Unavailable:

@@ -16,18 +16,22 @@ _log = logging.getLogger("holdkeeper")
 _LONGEST_INTERVAL = 20
 
 
+def renewal_interval(ttl_seconds: float | None) -> float:
+    return min(ttl_seconds / 3, _LONGEST_INTERVAL) if ttl_seconds else _LONGEST_INTERVAL
+
+
 class Lease:
     def __init__(self, state: BlockState, asked_at: float, submit: Callable[[Ticket], object], outbox: Outbox) -> None:
         self._state = state
         self._submit = submit
         self._outbox = outbox
-        self._interval = min(state.ttl_seconds / 3, _LONGEST_INTERVAL) if state.ttl_seconds else _LONGEST_INTERVAL
+        self._interval = renewal_interval(state.ttl_seconds)
         self._due = asked_at + self._interval  # a busy event loop may have been slow to take the answer
         self._is_failing = False
         self._renewal: Ticket | None = None
         self._report: Call | None = None
 
-    def renew_if_due(self, now: float) -> None:
+    def send_if_due(self, now: float) -> None:
         if now < self._due or (self._renewal and not self._renewal.is_done):
             return
         self._due = now + self._interval

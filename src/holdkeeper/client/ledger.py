@@ -2,27 +2,27 @@
 
 import os
 import threading
-import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 from uuid import UUID
 
 import psycopg
 
+from holdkeeper.client import entering
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.client.calls import Calls, reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
+from holdkeeper.client.entering import BlockHold
 from holdkeeper.client.repeats import describe_call
-from holdkeeper.client.reservation import Reservation
 from holdkeeper.client.settings import Unchanged
-from holdkeeper.client.steps import Awaiting, Blocking, Change, Query, Request, Steps, Task, operation
+from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, operation
 from holdkeeper.client.transaction import AsyncTransaction, Transaction
 from holdkeeper.db.connection import Database
 from holdkeeper.db.migrate import migrate
-from holdkeeper.db.results import REFUSALS, hold_from_view
+from holdkeeper.db.results import hold_from_view
 from holdkeeper.db.threads import in_background
-from holdkeeper.errors import HoldkeeperError, Unavailable
+from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Amount, Duration, Hold, ReconcileReport, TickReport
 from holdkeeper.policy.reconcile import reconcile_page
 from holdkeeper.policy.reconcilers import Reconciler, prepare
@@ -33,7 +33,15 @@ from holdkeeper.values import to_hold_id, to_timeout
 
 Block = TypeVar("Block", HoldBlock, AsyncHoldBlock)
 
-_MOST_UNCONFIRMED_IDS = 10_000
+
+def _allows_outage(on_outage: object) -> bool:
+    name = "on_outage"
+    if on_outage is None:
+        name = "HOLDKEEPER_ON_OUTAGE"
+        on_outage = os.environ.get(name) or "refuse"
+    if on_outage not in ("refuse", "allow"):
+        raise InvalidInput(f"{name} must be 'refuse' or 'allow', not {on_outage!r}.")
+    return on_outage == "allow"
 
 
 class _Ledger(Calls, Generic[Block]):
@@ -41,13 +49,22 @@ class _Ledger(Calls, Generic[Block]):
     _keeps_costs = True  # whether a cost that raised is sent again
     _gives_grace = True  # until a test ends a lease or sets the clock
 
-    def __init__(self, url: str | None = None, *, timeout: Duration = 10, reconciler: Reconciler | None = None) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        timeout: Duration = 10,
+        reconciler: Reconciler | None = None,
+        on_outage: Literal["refuse", "allow"] | None = None,
+    ) -> None:
         """Connect, when first needed, to `url`. The default is HOLDKEEPER_DATABASE_URL, or else DATABASE_URL.
 
-        Calls retry an outage for `timeout` seconds.
+        Calls retry an outage for `timeout` seconds. In a longer one, blocks are refused, or with `on_outage="allow"`
+        they run unreserved. The default is HOLDKEEPER_ON_OUTAGE, or else "refuse".
         """
         self._database = Database(url, timeout=to_timeout(timeout), size=2)
         self._reconciler = reconciler
+        self._allows_outage = _allows_outage(on_outage)
         self._engines: dict[int, Engine] = {}  # by process: threads do not survive a fork
         self._is_closed = False
 
@@ -81,30 +98,12 @@ class _Ledger(Calls, Generic[Block]):
     ) -> Block:
         """A block that reserves, renews while it runs, and releases at its exit unless a settle was attempted."""
 
-        def take() -> Steps[Reservation]:
-            engine, asked_at = self._engine(), time.monotonic()
+        def take() -> Steps[BlockHold]:
             call = reserve_call(tenant, amount, ttl, reference, also, metadata)
-            call["exclusive"] = True
-            # A repeat after an outage must not take the hold of its first attempt for another caller's.
-            unconfirmed, key = engine.unconfirmed_ids, (tenant, call["reference"])
-            change = Change(call)
-            if earlier_id := unconfirmed.pop(key, None):
-                call["hold_id"], change.unconfirmed = earlier_id, 1
             try:
-                return Reservation(self, engine, (yield from self._change(change)), asked_at, owns_hold=True)
-            except REFUSALS:
-                raise
+                return (yield from entering.reserve(self, self._engine, call, may_go_without=self._allows_outage))
             except HoldkeeperError as error:
-                if len(unconfirmed) >= _MOST_UNCONFIRMED_IDS:
-                    unconfirmed.clear()
-                unconfirmed[key] = call["hold_id"]
-                arguments = {
-                    "tenant": tenant,
-                    "amount": amount,
-                    "ttl": ttl,
-                    "also": also,
-                    "metadata": metadata,
-                }
+                arguments = {"tenant": tenant, "amount": amount, "ttl": ttl, "also": also, "metadata": metadata}
                 describe_call(error, "hold", arguments)
                 raise
 
@@ -113,14 +112,12 @@ class _Ledger(Calls, Generic[Block]):
     def attach(self, id: UUID | str) -> Block:
         """A block that renews a hold taken elsewhere. It closes nothing, so a retried task can attach again."""
 
-        def take() -> Steps[Reservation]:
-            engine, asked_at = self._engine(), time.monotonic()
+        def take() -> Steps[BlockHold]:
             try:
-                taken = yield from self._change(Change({"op": "heartbeat", "hold_id": to_hold_id(id).hex}))
+                return (yield from entering.attach(self, self._engine(), to_hold_id(id).hex))
             except HoldkeeperError as error:
                 describe_call(error, "attach", {"id": id})
                 raise
-            return Reservation(self, engine, taken, asked_at, owns_hold=False)
 
         return self._block(self._engine, take)
 

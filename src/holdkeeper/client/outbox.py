@@ -11,21 +11,19 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import TypeAlias
 
+from holdkeeper.client.late_holds import found_id
+from holdkeeper.client.outbox_entry import Entry, Subject, subject_of
 from holdkeeper.client.repeats import as_python
 from holdkeeper.client.tickets import Call, Ticket
 from holdkeeper.db.results import REFUSALS, error_in
 from holdkeeper.db.threads import start_thread
-from holdkeeper.errors import Unavailable
+from holdkeeper.errors import Conflict, Unavailable
 
 _log = logging.getLogger("holdkeeper")
 
-COSTS = frozenset({"progress", "settle", "adjust"})
-
 MOST_KEPT = 100_000  # holds and adjustments
+MOST_KEPT_BYTES = 64 << 20  # of their names, notes and metadata
 # Far below the batcher's limit, so that new reserves still find room in its queue.
 _MOST_IN_FLIGHT = 2048
 _RECOUNT_SECONDS = 0.05
@@ -33,26 +31,16 @@ _RECOUNT_SECONDS = 0.05
 _IN_FLIGHT_AFTER_ERROR = 8
 _PAUSE_AFTER_ERROR_SECONDS = 1
 
-_Subject: TypeAlias = tuple[str, ...]
-
-
-@dataclass(slots=True)
-class _Entry:
-    """What is kept for one hold, adjustment or withdrawal. Its calls are sent one at a time, in order."""
-
-    subject: _Subject
-    calls: list[Call] = field(default_factory=list)
-    on_done: Callable[[], None] | None = None
-
 
 class Outbox:
     def __init__(self, submit: Callable[[Ticket], object], timeout: float) -> None:
         self._submit = submit  # never called under the lock, since answers arrive under the batcher's
         self._timeout = timeout
         self._changed = threading.Condition()
-        self._entries: dict[_Subject, _Entry] = {}
-        self._waiting: OrderedDict[_Subject, _Entry] = OrderedDict()  # the entries with no call in flight
+        self._entries: dict[Subject, Entry] = {}
+        self._waiting: OrderedDict[Subject, Entry] = OrderedDict()  # the entries with no call in flight
         self._in_flight: set[Ticket] = set()  # without those that were found to wait for a locked budget
+        self._bytes = 0
         self._has_thread = False
         self._most_in_flight = _MOST_IN_FLIGHT
         self._paused_until = 0.0
@@ -64,26 +52,40 @@ class Outbox:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
+    def is_full(self, share: float = 1) -> bool:
+        """For callers that can be turned away. What open blocks hand over is always kept, as they are only so many."""
+        return len(self._entries) >= share * MOST_KEPT or self._bytes >= share * MOST_KEPT_BYTES
+
     def keep(self, call: Call, on_done: Callable[[], None] | None = None) -> bool:
         """Send `call` until it is answered, and then call `on_done`. False if it had to be given up at once."""
-        subject = _subject(call)
+        is_kept = self._keep(Entry(subject_of(call), [call], None, on_done))
+        if on_done and not is_kept:
+            on_done()
+        return is_kept
+
+    def keep_unreserved(self, late_reserve: Call, calls: list[Call]) -> None:
+        new = Entry(subject_of(late_reserve), calls, late_reserve)
+        if self._keep(new) and _log.isEnabledFor(logging.DEBUG):
+            _log.debug("The ledger goes on sending %s.", *new.as_python())
+
+    def _keep(self, new: Entry) -> bool:
         with self._changed:
-            entry = self._entries.get(subject) or _Entry(subject)
+            entry, call = self._entries.get(new.subject) or Entry(new.subject), new.calls[0]
             if self._is_closing:
-                self._give_up([call], "The ledger is closed.")
-            elif call["op"] == "withdraw" and not entry.calls and len(self._entries) >= MOST_KEPT // 2:
-                self._give_up([call], "Too many calls are waiting for the database, and costs come first.")
-            elif any(_contradicts(call, kept) for kept in entry.calls):
+                self._give_up(new, "The ledger is closed.")
+            elif call["op"] == "withdraw" and not entry.calls and self.is_full(share=0.5):
+                self._give_up(new, "Too many calls are waiting for the database, and costs come first.")
+            elif entry.contradicts(call):
                 _log.error("Only one amount can count, and an earlier one is kept, not %s.", as_python(call))
             else:
-                entry.calls = _merged(entry.calls, call)
-                entry.on_done = on_done or entry.on_done
-                if subject not in self._entries:
-                    self._entries[subject] = entry
+                self._bytes -= entry.size
+                entry.add(new.calls, new.late_reserve)
+                self._bytes += entry.size
+                entry.on_done = new.on_done or entry.on_done
+                if new.subject not in self._entries:
+                    self._entries[new.subject] = entry
                     self._line_up(entry)
                 return True
-        if on_done:
-            on_done()
         return False
 
     def keep_if_unconfirmed(self, ticket: Ticket) -> None:
@@ -91,18 +93,17 @@ class Outbox:
         failure = ticket.error or error_in(ticket.result)
         if failure is None or isinstance(failure, REFUSALS):
             return
-        # What blocks hand over needs no limit: no new block can be entered in an outage.
-        if len(self._entries) >= MOST_KEPT and _subject(ticket.call) not in self._entries:
-            self._give_up([ticket.call], f"{MOST_KEPT} others are waiting for the database already.")
+        if self.is_full() and (subject := subject_of(ticket.call)) not in self._entries:
+            cause = f"{len(self._entries)} others are waiting for the database already."
+            self._give_up(Entry(subject, [ticket.call]), cause)
         elif self.keep(ticket.call):
-            # In the log too, in case this process is killed first.
-            _log.warning("The ledger goes on sending %s. It is not confirmed yet: %s", as_python(ticket.call), failure)
+            log_kept(ticket.call, failure)
             failure.add_note(f"The ledger goes on sending {as_python(ticket.call)}; repeating just that is safe too.")
 
     def send_ahead_of(self, call: Call) -> None:
         """Let what is kept for a hold go before a later call on it."""
         with self._changed:
-            entry = self._waiting.pop(_subject(call), None)
+            entry = self._waiting.pop(subject_of(call), None)
             ticket = entry and self._ticket(entry)
         if ticket:
             self._submit(ticket)
@@ -122,7 +123,7 @@ class Outbox:
                 self._changed.notify_all()
             cause = str(self._failure or "No answer came in time.")
             for entry in left.values():
-                self._give_up(entry.calls, cause)
+                self._give_up(entry, cause)
                 if entry.on_done:
                     entry.on_done()
         if not self._unsent_costs:
@@ -134,7 +135,7 @@ class Outbox:
     def _is_closing(self) -> bool:
         return self._closes_at < math.inf
 
-    def _line_up(self, entry: _Entry) -> None:
+    def _line_up(self, entry: Entry) -> None:
         self._waiting[entry.subject] = entry
         if not self._has_thread:
             with suppress(RuntimeError):  # with no thread to be had, the next call tries again, or `close` logs it
@@ -163,22 +164,24 @@ class Outbox:
             self._has_thread = False
             return []
 
-    def _ticket(self, entry: _Entry) -> Ticket:
-        ticket = Ticket(entry.calls[0], on_done=lambda ticket: self._on_done(entry, ticket))
+    def _ticket(self, entry: Entry) -> Ticket:
+        ticket = Ticket(entry.next_call, on_done=lambda ticket: self._on_done(entry, ticket))
         self._in_flight.add(ticket)
         return ticket
 
-    def _on_done(self, entry: _Entry, ticket: Ticket) -> None:
+    def _on_done(self, entry: Entry, ticket: Ticket) -> None:
         error = ticket.error or error_in(ticket.result)
         with self._changed:
             self._in_flight.discard(ticket)
             if self._entries.get(entry.subject) is not entry:  # `close` has given it up
                 return
-            if error is None or isinstance(error, REFUSALS):
+            if error is None:
                 self._on_answer()
-                if error:
-                    _log_unsent(ticket.call, f"The database refused it: {error}")
-                entry.calls = [call for call in entry.calls if call is not ticket.call]
+                if not self._found_cancelled_hold(entry, ticket):
+                    entry.on_taken(ticket.call, ticket.result)
+            elif isinstance(error, REFUSALS):
+                self._on_answer()
+                _log_refused(entry.take_refused(ticket.call), error)
             else:
                 self._on_failure(entry, error)
             self._changed.notify_all()
@@ -186,8 +189,13 @@ class Outbox:
                 self._line_up(entry)  # at the back, so that a call that always fails delays no other
                 return
             del self._entries[entry.subject]
+            self._bytes -= entry.size
         if entry.on_done:
             entry.on_done()
+
+    def _found_cancelled_hold(self, entry: Entry, ticket: Ticket) -> bool:
+        """A cost on such a hold would keep it from being withdrawn, so the late reserve is sent again."""
+        return ticket.call is entry.late_reserve and ("withdraw", found_id(ticket.result)) in self._entries
 
     def _on_answer(self) -> None:
         self._most_in_flight = min(self._most_in_flight + 1, _MOST_IN_FLIGHT)
@@ -196,53 +204,41 @@ class Outbox:
         else:
             self._failure = None
 
-    def _on_failure(self, entry: _Entry, failure: Exception) -> None:
+    def _on_failure(self, entry: Entry, failure: Exception) -> None:
         if self._failure is None and not self._is_closing:
             _log.warning("The ledger goes on sending calls that are not confirmed yet: %s", failure)
         self._failure = failure
         if isinstance(failure, Unavailable):
             return
         if self._is_closing:  # such an error does not pass by itself, so waiting would only delay the program's end
-            self._give_up(entry.calls, str(failure))
+            self._give_up(entry, str(failure))
             entry.calls = []
         else:
             self._most_in_flight = _IN_FLIGHT_AFTER_ERROR
             self._paused_until = time.monotonic() + _PAUSE_AFTER_ERROR_SECONDS
 
-    def _give_up(self, calls: list[Call], cause: str) -> None:
-        for call in calls:
-            if call["op"] in COSTS:
-                with self._changed:
-                    self._unsent_costs, self._unsent_cause = self._unsent_costs + 1, cause
-            _log_unsent(call, cause)
+    def _give_up(self, entry: Entry, cause: str) -> None:
+        if entry.has_cost:
+            with self._changed:
+                self._unsent_costs, self._unsent_cause = self._unsent_costs + 1, cause
+        _log_unsent(entry, cause)
 
 
-def _log_unsent(call: Call, cause: str) -> None:
-    if call["op"] == "withdraw":
-        _log.error("A cancelled reserve may have left hold %s open. %s", call["hold_id"], cause)
+def log_kept(call: Call, cause: object) -> None:
+    """In case this process is killed before it has sent the call."""
+    _log.warning("The ledger goes on sending %s. It is not confirmed yet: %s", as_python(call), cause)
+
+
+def _log_refused(entry: Entry, refusal: Exception) -> None:
+    if isinstance(refusal, Conflict) and entry.calls[0]["op"] == "settle":  # no repeat would ever be taken
+        _log.error("Only one amount can count, so %s was refused: %s", *entry.as_python(), refusal)
     else:
-        _log.error("A call was given up. %s To repeat it: %s", cause, as_python(call))
+        _log_unsent(entry, f"The database refused it: {refusal}")
 
 
-def _subject(call: Call) -> _Subject:
-    if "hold_id" not in call:
-        return call["op"], call.get("tenant", ""), call["reference"]
-    return ("withdraw" if call["op"] == "withdraw" else "hold"), call["hold_id"]
-
-
-def _contradicts(call: Call, kept: Call) -> bool:
-    return call["op"] == kept["op"] in ("settle", "adjust") and Decimal(call["amount"]) != Decimal(kept["amount"])
-
-
-def _merged(kept: list[Call], call: Call) -> list[Call]:
-    """The fewest calls that record the same cost: for a hold, its settle, or else its highest total and its release."""
-    by_op = {earlier["op"]: earlier for earlier in kept}
-    if "settle" in by_op:
-        return kept
-    if call["op"] == "progress":
-        if "progress" in by_op and Decimal(by_op["progress"]["amount"]) >= Decimal(call["amount"]):
-            return kept
-        return [call, *(earlier for earlier in kept if earlier["op"] != "progress")]
-    if call["op"] == "release":
-        return kept if "release" in by_op else [*kept, call]
-    return [call]
+def _log_unsent(entry: Entry, cause: str) -> None:
+    if entry.subject[0] == "withdraw":
+        _log.error("A cancelled reserve may have left hold %s open. %s", entry.subject[1], cause)
+        return
+    for line in entry.as_python():
+        _log.error("A call was given up. %s To repeat it: %s", cause, line)

@@ -36,5 +36,18 @@ def arguments_of(call: Call) -> dict[str, Any]:
 
 def as_python(call: Call) -> str:
     """One line that can be run as it is. `repr` keeps users' text from breaking out of it."""
-    arguments = ", ".join(f"{name}={value!r}" for name, value in arguments_of(call).items())
-    return f"ledger.{call['op']}({arguments})"
+    return _python(call["op"], arguments_of(call))
+
+
+def unreserved_as_python(late_reserve: Call, calls: list[Call]) -> str:
+    """The same, for a late reserve and the calls that follow it."""
+    amounts = {call["op"]: call.get("amount") for call in calls}
+    arguments = {"tenant": late_reserve["tenant"], "total": amounts.get("settle") or amounts.get("progress") or "0"}
+    arguments |= {name: late_reserve[name] for name in ("reference", "also", "metadata") if name in late_reserve}
+    arguments |= {"id": str(UUID(late_reserve["hold_id"])), "settle": "settle" in amounts}
+    return _python("record_unreserved", arguments)
+
+
+def _python(operation: str, arguments: dict[str, Any]) -> str:
+    listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"ledger.{operation}({listed})"

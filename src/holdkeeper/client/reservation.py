@@ -76,14 +76,14 @@ class Reservation:
                 _log.warning("The last writes of hold %s are not confirmed: %s", self.state.hold_id, error)
             finally:
                 self.report()
-                self.engine.leases.discard(self._lease)
+                self.engine.open_blocks.discard(self._lease)
 
     def finish_later(self) -> None:
         """Leave the last writes to the outbox."""
         if self._must_release:
             self.state.begin_closing(self.state.call("release", note=None))
         self.report()
-        self.engine.leases.discard(self._lease)
+        self.engine.open_blocks.discard(self._lease)
 
     @property
     def _must_release(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
 
+from holdkeeper.client.outage import Silence
 from holdkeeper.client.repeats import describe_call, needs_description
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.session import Params
@@ -28,6 +29,7 @@ class Change:
     unconfirmed: int = 0  # attempts at it that went unanswered; the engine adds its own
     # Its caller's own repeat would get another reference, so sending it on for them could charge twice.
     has_minted_reference: bool = False
+    outage: Silence | None = None  # the one for which the engine did not send it
     # An awaited reserve that fails is then taken back, as a cancelled one is, in case it did apply.
     withdraws_on_failure: bool = False
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+from holdkeeper.client.outage import OutageWatch
 from holdkeeper.db.results import Result
 from holdkeeper.db.threads import PolledSet
 from holdkeeper.errors import Unavailable
@@ -21,7 +22,16 @@ Call: TypeAlias = dict[str, Any]  # as the SQL type `holdkeeper.call` has it
 
 # These are sent one at a time, outside the batches.
 SETTINGS = frozenset({"set_budget", "delete_budget", "set_default", "delete_default", "set_allowance", "end_grant"})
-ESTIMATES = frozenset({"reserve", "resize"})
+RENEWAL_SECONDS = 2  # the timeout of a lease's heartbeat
+
+
+def is_estimate(call: Call) -> bool:
+    """Whether it asks for room, for work that is yet to be done."""
+    return call["op"] in ("reserve", "resize") and "after_work" not in call
+
+
+def is_new_reserve(call: Call) -> bool:
+    return call["op"] == "reserve" and is_estimate(call)
 
 
 class Ticket:
@@ -55,7 +65,7 @@ class Ticket:
     def abandon(self) -> None:
         """A cost must still be recorded, but an estimate or a setting is sent no more."""
         self.is_abandoned = True
-        self.is_unwanted = self.call["op"] in ESTIMATES | SETTINGS
+        self.is_unwanted = is_estimate(self.call) or self.call["op"] in SETTINGS
 
     def wait(self) -> Result:
         if not self.is_done:
@@ -73,7 +83,9 @@ class Ticket:
 class OpenTickets:
     """Those that have no result yet. Each gets just one, or an error by its deadline."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, outages: OutageWatch) -> None:
+        self._timeout = timeout
+        self._outages = outages
         # Each look wakes a thread, which adds up over many processes.
         self._tickets = PolledSet("deadlines", min(max(timeout / 50, 0.05), 0.2), self._fail_if_late)
 
@@ -86,11 +98,15 @@ class OpenTickets:
     def __iter__(self) -> Iterator[Ticket]:
         return iter(list(self._tickets.members))
 
-    def add(self, ticket: Ticket, seconds: float) -> None:
-        ticket.deadline = time.monotonic() + seconds
+    def add(
+        self,
+        ticket: Ticket,
+    ) -> None:
+        ticket.deadline = time.monotonic() + (RENEWAL_SECONDS if ticket.is_renewal else self._timeout)
         self._tickets.add(ticket)
 
     def answer(self, results: list[tuple[Ticket, Result]]) -> None:
+        self._outages.on_answer()
         answered = []
         for ticket, result in results:
             if self._tickets.take(ticket):
@@ -111,6 +127,8 @@ class OpenTickets:
         _announce(failed)
 
     def _fail_if_late(self, ticket: Ticket, now: float) -> None:
+        began_at = ticket.deadline - (RENEWAL_SECONDS if ticket.is_renewal else self._timeout)
+        self._outages.on_write_waiting(began_at, ticket.deadline, now)
         if now > ticket.deadline:
             cause = (
                 ticket.trouble or "No answer came in time: the database is slow, or another transaction has the lock."

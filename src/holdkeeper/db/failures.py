@@ -35,6 +35,8 @@ def connect_failure(error: psycopg.Error, source: str) -> HoldkeeperError:
         return HoldkeeperError(f"The database refused the user or password; correct them in {source}.")
     if found := re.search(r'(database|role) ".*" does not exist', text):
         return HoldkeeperError(f"The {found[0]}; create it, or correct {source}.")
+    if found := re.search("no such (database|user)", text):  # as PgBouncer puts it
+        return HoldkeeperError(f"The pooler knows {found[0]}; add it there, or correct {source}.")
     if found := re.search("no pg_hba.conf entry|permission denied for database|not permitted to log in", text):
         return HoldkeeperError(f"The database refused this user ({found[0]}); allow it, or correct {source}.")
     if found := re.search(r'invalid (?!integer)"?(\w+)"? value|(?:bad value for |connection option ")(\w+)', text):

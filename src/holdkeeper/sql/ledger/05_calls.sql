@@ -13,6 +13,7 @@ CREATE TYPE holdkeeper.call AS (
     note         text,
     terms        jsonb,             -- of a grant of credit; for an adjustment, the `prefixes` of its key
     exclusive    boolean,           -- a reserve that must not join another caller's hold
+    after_work   boolean,           -- a reserve of 0 that gives work which ran unreserved a hold for its cost
     not_after    double precision,  -- see is_late()
     actor        text,
     policy       text,

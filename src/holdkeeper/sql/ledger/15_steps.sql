@@ -21,7 +21,8 @@ BEGIN
     IF (hold.state <> 'held' AND call.op IN ('reserve', 'heartbeat', 'resize'))
        OR (call.seen_version IS NOT NULL AND (hold.state <> 'held' OR hold.version <> call.seen_version)) THEN
         RETURN holdkeeper.unchanged(
-            CASE WHEN call.seen_version IS NULL THEN 'hold_closed' WHEN hold.state = 'held' THEN 'changed'
+            CASE WHEN call.op = 'reserve' AND call.after_work THEN 'replayed'
+                 WHEN call.seen_version IS NULL THEN 'hold_closed' WHEN hold.state = 'held' THEN 'changed'
                  ELSE 'already_closed' END,
             format('Hold %s is %s.', hold.id, hold.state));
     END IF;
@@ -133,7 +134,9 @@ DECLARE
         WHEN call.exclusive AND NOT is_own THEN 'by another caller, and it is still open'
         END;
 BEGIN
-    IF difference IS NOT NULL THEN
+    IF call.after_work THEN  -- its cost goes on whichever hold has the reference
+        RETURN holdkeeper.unchanged('replayed');
+    ELSIF difference IS NOT NULL THEN
         RETURN holdkeeper.unchanged('conflict', format(
             'Reference %s already names hold %s, taken %s.', to_json(call.reference), hold.id, difference));
     END IF;

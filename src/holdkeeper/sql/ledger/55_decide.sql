@@ -45,7 +45,7 @@ BEGIN
     IF effect.kind IS NOT NULL THEN
         change := holdkeeper.change_of(call, effect.kind, names, before, after);
         -- An estimate needs room. A cost does not: the work is done.
-        IF effect.kind = 'hold_reserved' OR change.held_change > 0 THEN
+        IF change.held_change > 0 OR (effect.kind = 'hold_reserved' AND call.after_work IS NOT TRUE) THEN
             answer := holdkeeper.refusal_for_room(budgets, change.held_change, before, at);
             IF answer IS NOT NULL THEN
                 RETURN holdkeeper.only_answer(answer);

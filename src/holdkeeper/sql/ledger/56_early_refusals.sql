@@ -20,7 +20,7 @@ BEGIN
         RAISE SQLSTATE 'HK003';
     END IF;
     FOREACH call IN ARRAY calls LOOP
-        IF (holdkeeper.refuser(budgets, call.amount)).tenant_id IS DISTINCT FROM own_name
+        IF (holdkeeper.refuser(budgets, call.amount)).tenant_id IS DISTINCT FROM own_name OR call.after_work
            OR EXISTS (SELECT FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (call.reference, own_name)) THEN
             RAISE SQLSTATE 'HK003';
         END IF;
