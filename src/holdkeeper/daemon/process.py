@@ -9,11 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import TextIO
 
 from holdkeeper.audit import relay
-from holdkeeper.daemon import budget_gauges, endpoints, webhook_loop
+from holdkeeper.daemon import budget_gauges, endpoints, relay_loop, webhook_loop
 from holdkeeper.daemon.chores import CHORES, ChoreLoop
 from holdkeeper.daemon.contact import Contact
 from holdkeeper.daemon.log_queue import LogQueue
@@ -21,12 +20,12 @@ from holdkeeper.daemon.logs import log, send_logs_to
 from holdkeeper.daemon.metrics import Metrics
 from holdkeeper.daemon.policy_loop import PolicyLoop
 from holdkeeper.daemon.settings import Settings
-from holdkeeper.daemon.state import State, backoff_seconds, error_fields
+from holdkeeper.daemon.state import State
 from holdkeeper.daemon.tick_loop import TickLoop
 from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
 from holdkeeper.db.threads import in_background, start_thread
-from holdkeeper.errors import HoldkeeperError, InvalidInput, SchemaError
+from holdkeeper.errors import InvalidInput, SchemaError
 
 # The steps of a shutdown, which together stay under 5 s.
 _FINISH_SECONDS = 1
@@ -108,12 +107,12 @@ class Daemon:
 
         command = state.settings.relay_command
         if command is False:
-            start_thread("relay", self._retire_relay)
+            start_thread("relay", lambda: relay_loop.retire(state, self._contact))
         elif command is not True or kind == "gateway":
             self._relay = relayer = relay.Relay(
                 state.database, state.id, relay.GATEWAY_WRITER if command is True else command
             )
-            self._start("relay", lambda: self._keep_relaying(relayer))
+            self._start("relay", lambda: relay_loop.keep_relaying(state, self._contact, relayer))
         for policy in self._policies:
             self._start("policy", policy.run)
         if kind == "ledger":
@@ -126,27 +125,6 @@ class Daemon:
                 self._delivering = in_background("webhook", self._webhook_loop.run)
         elif self._webhook_loop:
             log.warning("webhook_unused", reason="A gateway's database has no events.")
-
-    def _keep_relaying(self, relayer: relay.Relay) -> None:
-        stop, failures = self._state.stop, 0
-        while not stop.is_set():
-            try:
-                has_more = self._contact.is_up.is_set() and relayer.relay_page(stop) > 0
-                failures = 0
-                stop.wait(0 if has_more else 0.5)
-            except Exception as error:
-                failures += 1
-                if not stop.is_set():
-                    log.error("audit_relay_failed", **error_fields(error), consecutive_failures=failures)
-                stop.wait(min(backoff_seconds(failures), 8))  # under the relay's lease, so this daemon keeps it
-
-    def _retire_relay(self) -> None:
-        """The daemon that this one replaces may still be running, or have been killed with the right to relay."""
-        while not self._state.stop.is_set():
-            with suppress(HoldkeeperError):  # the ticks report an outage
-                if self._contact.is_up.is_set() and relay.retire(self._state.database):
-                    return
-            self._state.stop.wait(1)
 
     def _shut_down(self) -> None:
         state = self._state
