@@ -172,6 +172,14 @@ def format_duration(seconds: float) -> str:
     return f"{int(seconds)}s"
 
 
+def format_exact_duration(seconds: float) -> str:
+    """In the largest unit that leaves no remainder."""
+    for unit, size in reversed(_UNIT_SECONDS.items()):
+        if seconds % size == 0:
+            return f"{int(seconds // size)}{unit}"
+    return f"{seconds}s"
+
+
 def printable(text: str) -> str:
     """Escape what a terminal or a page would act on. All else stays as it was typed."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,6 +1,5 @@
 """`events` and `events test`."""
 
-import sys
 import time
 from enum import StrEnum
 from typing import Annotated
@@ -9,7 +8,7 @@ import typer
 
 from holdkeeper.cli import pasted
 from holdkeeper.cli.options import Json, Url, command_group, open_database
-from holdkeeper.cli.output import print_json, print_table, say
+from holdkeeper.cli.output import note_if_cut, print_json, print_table, say
 from holdkeeper.errors import InvalidInput
 from holdkeeper.events import message, store, webhook
 
@@ -53,8 +52,7 @@ def list_events(
         print_table(rows, "at", "type", "delivery", "attempts", "what")
     else:
         say("No events match.")
-    if len(found) > limit:
-        print(f"There are more than these {limit}; raise --limit to see them.", file=sys.stderr)
+    note_if_cut(found, limit)
 
 
 @app.command()

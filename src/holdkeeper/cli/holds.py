@@ -1,6 +1,5 @@
 """`holds list | show | settle | release | refund`."""
 
-import sys
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
@@ -19,7 +18,7 @@ from holdkeeper.cli.options import (
     command_group,
     open_database,
 )
-from holdkeeper.cli.output import print_fields, print_json, print_table, say
+from holdkeeper.cli.output import note_if_cut, print_fields, print_json, print_table, say
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.model import Hold
 from holdkeeper.reports import holds
@@ -58,8 +57,7 @@ def list_holds(
         print_holds(found[:limit])
     else:
         say("No holds match.")
-    if len(found) > limit:
-        print(f"There are more than these {limit}; raise --limit to see them.", file=sys.stderr)
+    note_if_cut(found, limit)
 
 
 @app.command()

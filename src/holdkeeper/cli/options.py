@@ -9,7 +9,7 @@ from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
-from holdkeeper.values import trim
+from holdkeeper.values import parse_duration, to_timeout, trim
 
 _USUAL_SECONDS = 10
 
@@ -53,6 +53,10 @@ def day(text: str, name: str) -> date:
         return date.fromisoformat(trim(text))
     except ValueError:
         raise InvalidInput(f"{name} is {text!r}, which is not a day; write it as 2026-05-15.") from None
+
+
+def policy_seconds(text: str) -> float:
+    return to_timeout(parse_duration(text, "--policy-timeout"), "--policy-timeout")
 
 
 def open_database(url: str | None, *, timeout: float = _USUAL_SECONDS) -> Database:

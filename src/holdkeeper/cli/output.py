@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
@@ -90,6 +90,12 @@ def print_pages(pages: Iterable[Sequence[Mapping[str, Any]]], *columns: str) -> 
 def _padded(text: str, width: int, is_number: bool) -> str:
     padding = " " * (width - cell_len(text))
     return padding + text if is_number else text + padding
+
+
+def note_if_cut(found: Sized, limit: int) -> None:
+    """For a list that was read with a limit of one more than is shown."""
+    if len(found) > limit:
+        print(f"There are more than these {limit}; raise --limit to see them.", file=sys.stderr)
 
 
 def print_fields(fields: Mapping[str, Any], *keys: str) -> None:

@@ -11,7 +11,7 @@ from uuid import UUID
 import typer
 
 from holdkeeper.cli import pasted
-from holdkeeper.cli.options import Json, Url, command_group, open_database
+from holdkeeper.cli.options import Json, Url, command_group, open_database, policy_seconds
 from holdkeeper.cli.output import print_json, print_table, progress_bar, say
 from holdkeeper.model import Outcome, ReconcileReport
 from holdkeeper.policy import cover
@@ -19,7 +19,7 @@ from holdkeeper.policy.reconcile import OUTCOMES, reconcile_all, summarise
 from holdkeeper.policy.reconcilers import prepare
 from holdkeeper.policy.runner import Runner
 from holdkeeper.policy.selection import Selection
-from holdkeeper.values import format_duration, parse_duration, to_timeout, trim
+from holdkeeper.values import format_duration, parse_duration, trim
 
 app = command_group("See and end the cover that daemons have recorded for their policies.")
 
@@ -39,7 +39,7 @@ def reconcile(
 
     send_logs_to(sys.stderr)
     age = parse_duration(older_than, "--older-than")
-    seconds = to_timeout(parse_duration(timeout, "--policy-timeout"), "--policy-timeout")
+    seconds = policy_seconds(timeout)
     outcomes: list[Outcome] = []
     costs: dict[UUID, Decimal] = {}
     with open_database(url) as database, closing(Runner()) as runner, progress_bar() as bar:

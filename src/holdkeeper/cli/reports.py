@@ -1,7 +1,7 @@
 """`spend`, `statement` and `credits`."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from holdkeeper.cli.output import print_json_pages, print_pages
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Credits
 from holdkeeper.reports import finance
-from holdkeeper.reports.spreadsheet import BYTE_ORDER_MARK, csv_lines
+from holdkeeper.reports.spreadsheet import BYTE_ORDER_MARK, as_rows, csv_lines
 from holdkeeper.values import printable
 
 _FIRST = typer.Option("--from", metavar="DAY", help="The first day, such as 2026-05-01.")
@@ -69,7 +69,7 @@ def statement(
     with open_database(url) as database:
         entries = finance.whole_statement(database, pasted.tenant(database, tenant), *days, newest_first=newest_first)
         in_table = ("at", "kind", "amount", "balance", "tenant", "reference", "note")
-        form.show(_fields(entries, finance.STATEMENT_COLUMNS), finance.STATEMENT_COLUMNS, in_table)
+        form.show(as_rows(entries, finance.STATEMENT_COLUMNS), finance.STATEMENT_COLUMNS, in_table)
 
 
 def credits(
@@ -88,7 +88,7 @@ def credits(
     columns = tuple(Credits.__dataclass_fields__)
     with open_database(url) as database:
         report = finance.credits(*days, pasted.tenant(database, tenant), prefix=prefixes or None)
-        form.show(_fields(report.stream(database), columns), columns)
+        form.show(as_rows(report.stream(database), columns), columns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,10 +116,6 @@ class _Form:
             print_json_pages([rows])
         else:
             print_pages(_pages(rows), *(in_table or columns))
-
-
-def _fields(rows: Iterable[object], columns: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-    return ({name: getattr(row, name) for name in columns} for row in rows)
 
 
 def _pages(rows: Iterator[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:

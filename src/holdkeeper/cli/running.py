@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdkeeper.cli.options import Json, Url, open_database
+from holdkeeper.cli.options import Json, Url, open_database, policy_seconds
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
@@ -19,7 +19,7 @@ from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
 from holdkeeper.sweep.grace import wait_out_grace
-from holdkeeper.values import parse_duration, to_text, to_timeout, trim
+from holdkeeper.values import parse_duration, to_text, trim
 
 TickSeconds = Annotated[
     str | None,
@@ -152,7 +152,7 @@ def _settings(
         catch_up,
         _by_prefix(map(_split_policy, policies or ())),
         parse_duration(older_than, "--older-than"),
-        to_timeout(parse_duration(policy_timeout, "--policy-timeout"), "--policy-timeout"),
+        policy_seconds(policy_timeout),
     )
 
 

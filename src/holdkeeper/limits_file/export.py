@@ -10,16 +10,8 @@ from psycopg.rows import dict_row
 from holdkeeper.db.connection import Database
 from holdkeeper.limits_file.blocks import BLOCKED_NAMES, block_alone
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED
-from holdkeeper.reports.settings import (
-    DEFAULTS,
-    FIELDS,
-    PERIODS,
-    Settings,
-    exact_duration,
-    in_force,
-    inherited,
-    longest_prefix,
-)
+from holdkeeper.reports.settings import DEFAULTS, FIELDS, PERIODS, Settings, in_force, inherited, longest_prefix
+from holdkeeper.values import format_exact_duration
 
 _EXPORT_SECONDS = 3600
 
@@ -82,7 +74,7 @@ def _line(field: str, value: Any) -> str:
         case "warn_below":
             return f"warn_below = {_amount(value, 'none')}"
         case "delete_after":
-            return f"delete_after = {_toml('never' if value is None else exact_duration(value))}"
+            return f"delete_after = {_toml('never' if value is None else format_exact_duration(value))}"
         case "mode" if value != "blocked":  # as `mode`, the next sync would undo a block
             return f"{MODE_UNLESS_BLOCKED} = {_toml(value)}"
     return f"{field} = {_toml('' if value is None else value)}"

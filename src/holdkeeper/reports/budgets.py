@@ -159,7 +159,8 @@ def _report(row: dict[str, Any]) -> BudgetReport:
 
 def refusal_pages(database: Database, first_day: date, last_day: date, prefix: str) -> Iterator[list[dict[str, Any]]]:
     """How many calls each budget `refused` on each of its local days, and how many more it only `observed`."""
-    _check_order(first_day, last_day)
+    if first_day > last_day:
+        raise InvalidInput("The first day is after the last; swap --from and --to.")
     params = {"first": first_day, "last": last_day, "prefix": to_text(prefix, "a prefix"), "limit": _PAGE_ROWS}
     after = {"tenant": prefix, "day": date.min}
     while rows := database.rows(_REFUSALS, params | after, needs="ledger"):
@@ -169,10 +170,5 @@ def refusal_pages(database: Database, first_day: date, last_day: date, prefix: s
 
 def today(database: Database) -> date:
     """By the database's clock, in UTC."""
-    day: date = database.rows("SELECT (holdkeeper.clock() AT TIME ZONE 'UTC')::date AS day")[0]["day"]
+    day: date = database.rows("SELECT holdkeeper.utc_day(holdkeeper.clock()) AS day")[0]["day"]
     return day
-
-
-def _check_order(first_day: date, last_day: date) -> None:
-    if first_day > last_day:
-        raise InvalidInput("The first day is after the last; swap --from and --to.")

@@ -36,7 +36,7 @@ def allowance(database: Database, tenant: str) -> Allowance | None:
     return next(map(allowance_from, database.rows(ALLOWANCE_QUERY, [tenant], needs="ledger")), None)
 
 
-def next_expiry(database: Database, tenant: str) -> dict[str, Any] | None:
+def _next_expiry(database: Database, tenant: str) -> dict[str, Any] | None:
     """The `amount` that expires next if nothing more is spent, and `at` what time. It looks 366 renewals ahead."""
     for renewals in (3, 366):  # the short look usually finds it
         if rows := database.rows(_NEXT_EXPIRY, [renewals, tenant], needs="ledger"):
@@ -49,4 +49,4 @@ def with_outlook(database: Database, budget: dict[str, Any]) -> dict[str, Any]:
     if not budget["prepaid"]:
         return budget
     tenant = budget["tenant"]
-    return budget | {"allowance": allowance(database, tenant), "next_expiry": next_expiry(database, tenant)}
+    return budget | {"allowance": allowance(database, tenant), "next_expiry": _next_expiry(database, tenant)}

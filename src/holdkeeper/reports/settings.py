@@ -50,14 +50,6 @@ def in_force(budget: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def exact_duration(seconds: float) -> str:
-    """In the largest unit that leaves no remainder."""
-    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)):
-        if seconds % size == 0:
-            return f"{int(seconds // size)}{unit}"
-    return f"{seconds}s"
-
-
 def stored_budget(database: Database, tenant: str) -> dict[str, Any] | None:
     """The default that it `follows`, its `own` fields and all `settings` in force. None if there is no such budget."""
     query = "SELECT follows, own, settings FROM holdkeeper.budgets WHERE tenant = %s"

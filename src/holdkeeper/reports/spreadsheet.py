@@ -13,21 +13,22 @@ BYTE_ORDER_MARK = "\ufeff"  # without it, Excel does not read a file as UTF-8
 _FORMULA_STARTS = "=+-@'＝＋－＠"  # noqa: RUF001
 
 
-def csv_lines(rows: Iterable[object], columns: Sequence[str]) -> Iterator[str]:
-    """The heading, then a line for each row, which is a mapping or has the columns as attributes."""
+def as_rows(items: Iterable[object], columns: Sequence[str]) -> Iterator[Mapping[str, object]]:
+    """For items that have the columns as attributes."""
+    return ({name: getattr(item, name) for name in columns} for item in items)
+
+
+def csv_lines(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> Iterator[str]:
+    """The heading, then a line for each row."""
     rows = iter(rows)
     first = list(islice(rows, 1))  # so that a report that fails at once gives no heading
     line = io.StringIO()
     writer = csv.writer(line)
-    for values in chain([columns], (_values(row, columns) for row in chain(first, rows))):
+    for values in chain([columns], ([row[name] for name in columns] for row in chain(first, rows))):
         writer.writerow(map(_cell, values))
         yield line.getvalue()
         line.seek(0)
         line.truncate()
-
-
-def _values(row: object, columns: Sequence[str]) -> list[object]:
-    return [row[name] if isinstance(row, Mapping) else getattr(row, name) for name in columns]
 
 
 def _cell(value: object) -> object:

@@ -11,10 +11,8 @@ from holdkeeper.reports.holds import history
 
 # The chain has no references or notes.
 _REFUNDS = """
-    SELECT at, reference, (
-        SELECT note FROM holdkeeper.receipt WHERE (reference, tenant_id, op)
-            = (charge.reference COLLATE "C", charge.tenant_id COLLATE "C", 'refund')) AS note
-    FROM holdkeeper.charge WHERE hold_id = %s AND kind = 'refund' ORDER BY hold_version
+    SELECT at, reference, note FROM holdkeeper.detailed_charge WHERE hold_id = %s AND kind = 'refund'
+    ORDER BY (SELECT hold_version FROM holdkeeper.charge WHERE ctid = stored_at)
 """
 
 

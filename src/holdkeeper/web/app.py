@@ -3,6 +3,7 @@
 The token is the first part of every path. A cookie would also go to every other port of this host.
 """
 
+from functools import partial
 from secrets import compare_digest
 
 from starlette.applications import Starlette
@@ -12,9 +13,11 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from holdkeeper.db.connection import Database
 from holdkeeper.errors import HoldkeeperError
 from holdkeeper.web.routes import ROUTES, error_page
 
+_QUERY_SECONDS = 30
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -31,7 +34,8 @@ def support_page(database_url: str | None, token: str) -> ASGIApp:
         routes=[Mount(f"/{token}", routes=ROUTES)],
         exception_handlers=dict.fromkeys((HoldkeeperError, HTTPException), error_page),
     )
-    pages.state.database_url = database_url
+    # A connection for each request and no retry: an outage shows at once, and so does its end.
+    pages.state.open_database = partial(Database, database_url, timeout=_QUERY_SECONDS, retry=False)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

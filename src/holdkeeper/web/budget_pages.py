@@ -17,7 +17,7 @@ from holdkeeper.errors import InvalidInput, UnknownTenant
 from holdkeeper.events.store import list_events
 from holdkeeper.model import Spend
 from holdkeeper.reports import browsing, budget_details, budgets, finance, holds
-from holdkeeper.reports.credit_outlook import allowance, next_expiry
+from holdkeeper.reports.credit_outlook import with_outlook
 from holdkeeper.reports.settings import stored_budget
 from holdkeeper.web import address
 from holdkeeper.web.rendering import DIGITS, render
@@ -33,20 +33,21 @@ _MOST_CHARGES_SPLIT_UNASKED = 10_000  # a split reads each charge
 
 
 def summary(request: Request, database: Database) -> Response:
-    subject = _subject(request, database)
-    tenant, budget = subject["tenant"], subject["budget"]
+    common = _common_values(request, database)
+    tenant, budget = common["tenant"], common["budget"]
     stored = stored_budget(database, tenant)
+    outlook = with_outlook(database, budget) if budget else {}
     linked = [other["tenant"] for other in budget["counts_against"]] if budget else []
     members = address.page(request, "members", partial(browsing.members, database, tenant), _LIST)
     open_holds = partial(holds.list_holds, database, tenant=tenant, largest_first=True)
     return render(
         request,
         "summary",
-        **subject,
+        **common,
         caps_as_set=stored["settings"]["caps"] if stored else {},
         refused_today=browsing.refused_today(database, [tenant, *linked]),
-        allowance=allowance(database, tenant),
-        next_expiry=next_expiry(database, tenant),
+        allowance=outlook.get("allowance"),
+        next_expiry=outlook.get("next_expiry"),
         grants=address.page(request, "grants", partial(budget_details.grants, database, tenant), _LIST),
         members=members.mapped(partial(browsing.with_figures, database)),
         holds=address.page(request, "holds", open_holds, _LIST),
@@ -59,11 +60,11 @@ def summary(request: Request, database: Database) -> Response:
 
 
 def spend(request: Request, database: Database) -> Response:
-    subject = _subject(request, database)
-    tenant, query = subject["tenant"], address.query(request)
+    common = _common_values(request, database)
+    tenant, query = common["tenant"], address.query(request)
     first, last = address.days(request)
     if "from" not in query:  # an empty one means all time
-        first = date.fromordinal(max((last or subject["today"]).toordinal() - _USUAL_DAYS + 1, 1))
+        first = date.fromordinal(max((last or common["today"]).toordinal() - _USUAL_DAYS + 1, 1))
     days = first or date.min, last or date.max
 
     has_members, splits = _ways_to_split(database, tenant, first, last)
@@ -77,7 +78,7 @@ def spend(request: Request, database: Database) -> Response:
         split, totals = _largest_first(request, finance.spend(*days, by, tenant).stream(database), tenant)
     found = {"has_members": has_members, "splits": splits, "by": by, "split": split, "totals": totals}
     by_day = budget_details.daily_spend(database, tenant, *days)
-    return render(request, "spend", first=first, last=last, days=by_day, **subject, **found)
+    return render(request, "spend", first=first, last=last, days=by_day, **common, **found)
 
 
 def _ways_to_split(database: Database, tenant: str, first: date | None, last: date | None) -> tuple[bool, list[str]]:
@@ -118,15 +119,15 @@ def _largest_first(request: Request, rows: Iterator[Spend], own_key: str) -> tup
 
 
 def statement(request: Request, database: Database) -> Response:
-    subject = _subject(request, database)
-    tenant, after = subject["tenant"], address.query(request).get("after") or None
+    common = _common_values(request, database)
+    tenant, after = common["tenant"], address.query(request).get("after") or None
     first, last = address.days(request)
     report = finance.statement(tenant, first, last, after=after, limit=_STATEMENT_ROWS + 1, newest_first=True)
     entries = report.fetch(database)
     return render(
         request,
         "statement",
-        **subject,
+        **common,
         first=first,
         last=last,
         entries=entries[:_STATEMENT_ROWS],
@@ -135,7 +136,7 @@ def statement(request: Request, database: Database) -> Response:
     )
 
 
-def _subject(request: Request, database: Database) -> dict[str, Any]:
+def _common_values(request: Request, database: Database) -> dict[str, Any]:
     """What all of a budget's pages have. `budget` is None for a deleted one, since its holds still link here."""
     tenant = address.required(request, "tenant")
     try:

@@ -10,12 +10,10 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from holdkeeper.db.connection import Database
 from holdkeeper.reports import finance
-from holdkeeper.reports.spreadsheet import BYTE_ORDER_MARK, csv_lines
+from holdkeeper.reports.spreadsheet import BYTE_ORDER_MARK, as_rows, csv_lines
 from holdkeeper.web import address
 
-_QUERY_SECONDS = 30
 _LINES_IN_CHUNK = 1000  # each chunk costs a switch of threads
 
 
@@ -38,11 +36,12 @@ def download_statement(request: Request) -> StreamingResponse:
     tenant = address.required(request, "tenant")
     first, last = address.days(request)
     name = " ".join(str(part) for part in ("statement", tenant[:50], first, last) if part)
-    return _Download(_chunks(request.app.state.database_url, tenant, first, last), name)
+    return _Download(_chunks(request, tenant, first, last), name)
 
 
-def _chunks(url: str | None, tenant: str, first: date | None, last: date | None) -> Generator[str]:
-    with Database(url, timeout=_QUERY_SECONDS, retry=False) as database:
-        lines = csv_lines(finance.whole_statement(database, tenant, first, last), finance.STATEMENT_COLUMNS)
+def _chunks(request: Request, tenant: str, first: date | None, last: date | None) -> Generator[str]:
+    with request.app.state.open_database() as database:
+        entries = finance.whole_statement(database, tenant, first, last)
+        lines = csv_lines(as_rows(entries, finance.STATEMENT_COLUMNS), finance.STATEMENT_COLUMNS)
         while chunk := "".join(islice(lines, _LINES_IN_CHUNK)):
             yield chunk

@@ -15,8 +15,6 @@ from holdkeeper.web import budget_pages, pages
 from holdkeeper.web.download import download_statement
 from holdkeeper.web.rendering import render
 
-_QUERY_SECONDS = 30
-
 _ERRORS: dict[type[Exception], tuple[int, str]] = {
     InvalidInput: (400, "Check the address"),
     UnknownTenant: (404, "No such budget"),
@@ -37,8 +35,7 @@ def error_page(request: Request, error: Exception) -> Response:
 
 def _route(path: str, page: Callable[[Request, Database], Response]) -> Route:
     def endpoint(request: Request) -> Response:
-        # A connection for each page and no retry: an outage shows at once, and so does its end.
-        with Database(request.app.state.database_url, timeout=_QUERY_SECONDS, retry=False) as database:
+        with request.app.state.open_database() as database:
             [reading] = database.rows("SELECT holdkeeper.clock() AS at, pg_is_in_recovery() AS is_standby")
             request.state.reading = reading | {"health": status(database)}
             return page(request, database)

@@ -7,8 +7,8 @@ from typing import Any
 from holdkeeper.cli.output import cell, print_json, print_table
 from holdkeeper.model import Balance
 from holdkeeper.reports.budgets import BudgetReport, figures
-from holdkeeper.reports.settings import FIELDS, PERIODS, Settings, exact_duration
-from holdkeeper.values import printable
+from holdkeeper.reports.settings import FIELDS, PERIODS, Settings
+from holdkeeper.values import format_exact_duration, printable
 
 FIGURES = ("tenant", "cap", "spent", "held", "available", "resets_at")
 
@@ -24,7 +24,7 @@ def describe(field: str, value: Any) -> str:
         case "cap", None:
             return "unlimited"
         case "delete_after", _:
-            return "never" if value is None else exact_duration(value)
+            return "never" if value is None else format_exact_duration(value)
         case _, None | []:
             return "none"
         case _, bool():
