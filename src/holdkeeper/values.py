@@ -39,7 +39,7 @@ _TOO_LARGE = Decimal("999999999999999.9999999999995")
 # Cutting after the 13th place cannot change how the database rounds to 12.
 _LAST_PLACE = Decimal("1e-13")
 
-# os.urandom would release the GIL, so the sending thread would wake early and send a burst of calls in small batches.
+# For ids. Not os.urandom: it releases the GIL, which wakes the sending thread early and so makes batches small.
 _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
 

@@ -47,13 +47,13 @@ def reconcile(
         policy = prepare(trim(reconciler), database, seconds)
         task = bar.add_task("Asking", total=database.rows(*selection.count_query(), needs="ledger")[0]["count"])
 
-        def hear(outcome: Outcome, detail: str | None) -> None:
+        def collect(outcome: Outcome, detail: str | None) -> None:
             outcomes.append(outcome)
             if outcome.outcome == "settled" and detail:
                 costs[outcome.hold.id] = Decimal(detail)
             bar.advance(task)
 
-        reconcile_all(database, runner, policy, selection, dry_run=not apply, stop=threading.Event(), listener=hear)
+        reconcile_all(database, runner, policy, selection, dry_run=not apply, stop=threading.Event(), listener=collect)
     report = summarise(sorted(outcomes, key=lambda outcome: (outcome.hold.held_at, outcome.hold.id)), None)
     if as_json:
         with_costs = [asdict(each) | {"cost": costs.get(each.hold.id)} for each in report.outcomes]

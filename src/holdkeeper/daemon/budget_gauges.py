@@ -24,7 +24,7 @@ def keep_reading(state: State) -> None:
                 log.warning("budget_metrics_limited", budgets=MOST_BUDGETS, last=state.metrics.budgets[-1].tenant)
             has_warned = len(rows) > MOST_BUDGETS
         except Exception as error:
-            state.metrics.budgets = []  # old figures would pass for present ones
+            state.metrics.budgets = []  # stale figures would be taken for current ones
             if not state.stop.is_set():
                 log.warning("budget_metrics_failed", **error_fields(error))
         state.stop.wait(state.settings.tick_seconds)

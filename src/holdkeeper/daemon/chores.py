@@ -15,9 +15,9 @@ from holdkeeper.errors import HoldkeeperError
 class Chore:
     name: str  # its log lines are NAME_failed and NAME_OUTCOME
     outcome: str
-    is_wanted: str  # a query that has a row if there may be work
+    work_query: str  # returns a row if there may be work
     function: str  # takes one batch of budgets, and returns how many
-    again_from: int  # a batch of this many is followed by another
+    full_batch: int  # a batch of this many is followed by another
     between_passes: timedelta
 
 
@@ -25,18 +25,18 @@ CHORES = (
     Chore(
         name="idle_budgets",
         outcome="deleted",
-        is_wanted="SELECT FROM holdkeeper.defaults WHERE settings ? 'delete_after'",
+        work_query="SELECT FROM holdkeeper.defaults WHERE settings ? 'delete_after'",
         function="holdkeeper.delete_idle_budgets",
-        again_from=500,
+        full_batch=500,
         between_passes=timedelta(minutes=1),
     ),
-    # Balances are right without this. It is how an account that makes no call gets its events.
+    # Balances are right without this. It gives an account that makes no call its audit records and events.
     Chore(
         name="credit",
         outcome="caught_up",
-        is_wanted="SELECT FROM holdkeeper.credit_account HAVING min(due_at) <= holdkeeper.clock()",
+        work_query="SELECT FROM holdkeeper.credit_account HAVING min(due_at) <= holdkeeper.clock()",
         function="holdkeeper.catch_up_credit",
-        again_from=1,
+        full_batch=1,
         between_passes=timedelta(0),
     ),
 )
@@ -47,28 +47,28 @@ class ChoreLoop:
         self._state = state
         self._url = url
         self._chore = chore
-        self._has_ticked = threading.Event()
+        self._is_due = threading.Event()
         self._last_pass_at: datetime | None = None
 
     def after_tick(self, at: datetime) -> None:
-        """`at` is the database's time, which may also be set back."""
+        """`at` is by the database's clock, which may jump back as well as forward."""
         if self._last_pass_at is None or abs(at - self._last_pass_at) >= self._chore.between_passes:
             self._last_pass_at = at
-            if self._is_wanted():
-                self._has_ticked.set()
+            if self._may_have_work():
+                self._is_due.set()
 
-    def _is_wanted(self) -> bool:
+    def _may_have_work(self) -> bool:
         """Asked on the ticks' connection, so that a daemon with no such work opens no other."""
         database = self._state.database
         try:
-            return database.kind() == "ledger" and bool(database.rows(self._chore.is_wanted, is_quick=True))
+            return database.kind() == "ledger" and bool(database.rows(self._chore.work_query, is_quick=True))
         except HoldkeeperError as error:
             log.warning(f"{self._chore.name}_failed", **error_fields(error))
             return False
 
     def run(self) -> None:
-        while self._has_ticked.wait() and not self._state.stop.is_set():
-            self._has_ticked.clear()
+        while self._is_due.wait() and not self._state.stop.is_set():
+            self._is_due.clear()
             self._do_all()
 
     def _do_all(self) -> None:
@@ -79,7 +79,7 @@ class ChoreLoop:
                     started = time.monotonic()
                     [batch] = database.rows(f"SELECT {chore.function}() AS count", is_quick=True)
                     budgets += batch["count"]
-                    if batch["count"] < chore.again_from:
+                    if batch["count"] < chore.full_batch:
                         break
                     stop.wait(time.monotonic() - started)  # leaves the ledger's calls at least half of the time
         except Exception as error:

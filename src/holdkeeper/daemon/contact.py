@@ -1,4 +1,7 @@
-"""Write to the database (a "touch") about once a second, and seal what others have written."""
+"""Keep contact with the database: about once a second, update this daemon's row (a "touch") and seal the chain.
+
+An unbroken run of touches shows that workers could have renewed their leases; see sweep/grace.py.
+"""
 
 import os
 import socket
@@ -21,7 +24,7 @@ class Contact:
         self._state = state
         self._lock = threading.RLock()  # one touch at a time, so that none overtakes or conflicts with another
         self.grace = Grace()
-        self.is_up = threading.Event()
+        self.is_up = threading.Event()  # the last touch succeeded
         self.touched_at: datetime | None = None  # by the database's clock
 
     def touch(self) -> datetime | Literal["-infinity"]:
@@ -41,7 +44,7 @@ class Contact:
             self.grace.note_break()
             self.is_up.clear()
 
-    def keep(self) -> None:
+    def run(self) -> None:
         """While contact is lost this does nothing, and the ticks' backoff alone decides when to try again."""
         state = self._state
         last_error = None

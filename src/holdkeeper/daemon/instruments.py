@@ -42,7 +42,7 @@ def _push_reader() -> MetricReader:
 
 
 class Instruments(Collector):
-    """None has a unit, which an OTLP collector would add to its name."""
+    """No instrument states a unit, since an OTLP collector would append it to the metric's name."""
 
     def __init__(self) -> None:
         service_name = OTELResourceDetector().detect().attributes.get(SERVICE_NAME) or "holdkeeper"

@@ -18,7 +18,7 @@ from holdkeeper.policy.selection import Selection
 from holdkeeper.values import printable
 
 _CHECK_SECONDS = 15
-_NOTE_EVERY_SECONDS = 5
+_SAVE_EVERY_SECONDS = 5
 
 
 class PolicyLoop:
@@ -30,12 +30,12 @@ class PolicyLoop:
         self._runner = Runner()
         self._is_checked = False
         self._counts: Counter[str] = Counter()  # of this pass
-        self._unnoted_failures = 0
+        self._unsaved_failures = 0
         self._error: str | None = None  # the last of this pass
-        self._noted_at = 0.0
+        self._saved_at = 0.0
 
     def check(self) -> None:
-        """Refuse a policy that cannot be loaded. Ticks wait for this, so one that hangs is left to fail its passes."""
+        """Raise if the policy cannot be loaded. Ticks wait for this, so it gives up on one that is slow to load."""
         if not self._is_checked:
             with suppress(Unavailable):
                 with suppress(TimeoutError):
@@ -53,7 +53,7 @@ class PolicyLoop:
         stop = self._state.stop
         selection = Selection(self._state.settings.older_than, covered_by=self._prefix)
         while not stop.is_set():
-            started = self._noted_at = time.monotonic()
+            started = self._saved_at = time.monotonic()
             self._counts, self._error = Counter(), None
             try:
                 reconcile_all(
@@ -82,7 +82,7 @@ class PolicyLoop:
                     duration_ms=round((time.monotonic() - started) * 1000),
                 )
             if not stop.is_set():
-                self._note(ends_clean_pass=self._error is None)
+                self._save_status(ends_clean_pass=self._error is None)
                 stop.wait(self._state.settings.tick_seconds)
 
     def _on_outcome(self, outcome: Outcome, detail: str | None) -> None:
@@ -91,22 +91,22 @@ class PolicyLoop:
         if outcome.is_failure:
             cause = (detail or "").partition("\n")[0]
             self._count_failure(f"{outcome.reason}: {cause}")
-        if time.monotonic() > self._noted_at + _NOTE_EVERY_SECONDS:
-            self._note(ends_clean_pass=False)
+        if time.monotonic() > self._saved_at + _SAVE_EVERY_SECONDS:
+            self._save_status(ends_clean_pass=False)
 
     def _count_failure(self, error: str) -> None:
         self._error = printable(self._state.settings.without_secrets(error)[:500])
-        self._unnoted_failures += 1
+        self._unsaved_failures += 1
         failures = self._state.metrics.policy_failures
         failures[self._prefix] = failures.get(self._prefix, 0) + 1
 
-    def _note(self, *, ends_clean_pass: bool) -> None:
+    def _save_status(self, *, ends_clean_pass: bool) -> None:
         if ends_clean_pass:
             self._state.metrics.policy_failures[self._prefix] = 0
         with suppress(HoldkeeperError):  # the ticks report an outage
             if not cover.note_run(
-                self._database, self._prefix, self._unnoted_failures, self._error, ends_clean_pass=ends_clean_pass
+                self._database, self._prefix, self._unsaved_failures, self._error, ends_clean_pass=ends_clean_pass
             ):
                 log.warning("policy_not_covering", prefix=self._prefix, cure="restart with or without this --policy")
-            self._unnoted_failures = 0
-        self._noted_at = time.monotonic()
+            self._unsaved_failures = 0
+        self._saved_at = time.monotonic()

@@ -31,7 +31,7 @@ from holdkeeper.errors import InvalidInput, SchemaError
 _FINISH_SECONDS = 1
 _CANCEL_SECONDS = 0.6  # for each of two tries
 _SIGN_OFF_SECONDS = 1
-_WEBHOOK_SECONDS = webhook_loop.FINISH_SECONDS + 0.8  # beside the steps above
+_WEBHOOK_SECONDS = webhook_loop.FINISH_SECONDS + 0.8  # at the same time as the steps above
 _LOG_SECONDS = 0.7
 _LAST_RESORT_SECONDS = 4
 
@@ -41,7 +41,7 @@ class Daemon:
         self._log_queue = LogQueue(logs)
         send_logs_to(logs, self._log_queue, settings.without_secrets)
         metrics = Metrics(lost_log_lines=lambda: self._log_queue.lost_lines)
-        # Without retries, since every break in contact must be seen.
+        # A retry would hide a break in contact, after which leases need their grace.
         self._state = State(settings, Database(url, retry=False, size=2, may_grow=False), metrics)
         self._contact = Contact(self._state)
         self._tick_loop = TickLoop(self._state, self._contact)
@@ -54,8 +54,8 @@ class Daemon:
 
     def run(self, received: Callable[[], signal.Signals | None]) -> None:
         """Return once `received` gives a signal. Raise only for a setting that turns out to be wrong."""
-        self._start("contact", self._contact.keep)
-        self._start("sweep", self._sweep)
+        self._start("contact", self._contact.run)
+        self._start("sweep", self._run_ticks)
         while not received() and not any(loop.done() for loop in self._loops):
             time.sleep(0.05)
 
@@ -74,7 +74,7 @@ class Daemon:
     def _start(self, name: str, loop: Callable[[], None]) -> None:
         self._loops.append(in_background(name, loop))
 
-    def _sweep(self) -> None:
+    def _run_ticks(self) -> None:
         settings = self._state.settings
         metrics_address = endpoints.serve(settings.metrics_address, self._tick_loop.problem)
         log.info(
@@ -135,7 +135,7 @@ class Daemon:
         wait(self._loops, _FINISH_SECONDS)
         if self._relay:
             self._relay.kill_writer()
-        # The sweep procedure would run on without its client. Once cancelled it still seals, and may wait there too.
+        # The server would go on sweeping after we exit. A cancelled sweep still seals, which may need a second cancel.
         for _ in range(2):
             if wait(self._loops, 0).not_done:
                 start_thread("cancel", lambda: state.database.cancel_running(_CANCEL_SECONDS))

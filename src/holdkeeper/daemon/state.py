@@ -27,5 +27,5 @@ def backoff_seconds(failures: int) -> int:
 
 
 def error_fields(error: Exception) -> dict[str, object]:
-    """A foreseen error is its sentence. Any other is a bug, and gets a traceback."""
+    """For the log. An error that is not a HoldkeeperError is a bug, so it also gets its traceback."""
     return {"error": str(error)} | ({} if isinstance(error, HoldkeeperError) else {"exc_info": error})

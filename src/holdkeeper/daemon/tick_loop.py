@@ -1,4 +1,4 @@
-"""The loop of ticks."""
+"""Run ticks: choose the pause after each, and report it to the log, the metrics and `status`."""
 
 import math
 import time
@@ -42,10 +42,12 @@ class TickLoop:
                 self._sleep(pause, until_grace_ends=renewable_before == "-infinity" and self._has_spared_leases())
 
     def problem(self) -> str | None:
+        """For /healthz. None if the last tick succeeded."""
         state = self._state
         return state.last_error or (None if state.last_tick_id else "The first tick has not finished yet.")
 
     def _after_success(self, tick: Tick, seconds: float) -> float:
+        """Return the pause before the next tick, as `_after_failure` does."""
         state, metrics, report = self._state, self._state.metrics, tick.report
         is_catching_up = state.settings.catch_up and tick.left_some and report.holds_succeeded > 0
         state.last_tick_id, state.last_error, metrics.consecutive_failures = report.tick_id, None, 0

@@ -18,16 +18,17 @@ from holdkeeper.events import store
 from holdkeeper.events.post import REQUEST_SECONDS, post
 from holdkeeper.events.webhook import Webhook
 
-# A burst goes out a few at a time. A slow request makes way for another, up to a limit of which retries get half.
+# Up to _AT_ONCE requests are sent at a time, not counting those older than _SLOW_SECONDS, and _MOST_OPEN in all.
+# Retries start only while fewer than half of _MOST_OPEN are open, so that they cannot hold up new events.
 _AT_ONCE = 8
 _SLOW_SECONDS = 0.25
 _MOST_OPEN = 100
-_LONGEST_QUIET_SECONDS = 60  # after a 429, which is about the rate of all events
+_LONGEST_QUIET_SECONDS = 60  # for which a 429 holds back all events
 
 _POLL_SECONDS = 0.5
 _MEASURE_EVERY_SECONDS = 2
 _DATABASE_SECONDS = 5
-_CLAIM_SECONDS = REQUEST_SECONDS + 2 * _DATABASE_SECONDS  # with two chances to record how the request ended
+_CLAIM_SECONDS = REQUEST_SECONDS + 2 * _DATABASE_SECONDS  # the request, and two attempts to record its result
 FINISH_SECONDS = 2  # at shutdown, for the requests that are open
 
 
@@ -48,7 +49,7 @@ class WebhookLoop:
 
     def run(self) -> None:
         stop = self._state.stop
-        with suppress(HoldkeeperError):  # the events then keep their times
+        with suppress(HoldkeeperError):  # if this fails, events are retried when they are due
             store.retry_now(self._database)
         last_error = None
         while not stop.is_set():
@@ -89,14 +90,15 @@ class WebhookLoop:
             if claim.is_given_up:
                 log.error("event_given_up", event_id=claim.event.id, attempts=claim.attempt)
             else:
-                # Counted from before the claim, so that a daemon that was paused sends nothing that another has taken.
+                # The deadline counts from before the claim. So a daemon that was paused until its claim ran out
+                # does not send an event that another daemon has claimed since.
                 sending = in_background("webhook", partial(self._send, claim, now + REQUEST_SECONDS))
                 self._attempts[sending] = _Attempt(claim, time.monotonic())
 
     def _send(self, claim: store.Claim, deadline: float) -> store.Outcome:
         try:
             answer = post(self._webhook, claim.event, deadline)
-        except Exception as error:  # its words may quote the URL
+        except Exception as error:  # its message may quote the URL
             return store.Outcome(claim, f"The request could not be made ({type(error).__name__}).")
         if answer.status == HTTPStatus.TOO_MANY_REQUESTS:
             seconds = min(answer.retry_after, _LONGEST_QUIET_SECONDS)
@@ -106,7 +108,7 @@ class WebhookLoop:
     def _wait_for_work(self) -> None:
         if self._may_have_more and self._room():
             return
-        if self._attempts:  # for all of a group, so that one commit records them
+        if self._attempts:  # wait for all the recent ones, so that one commit records them
             wait(self._recent() or self._attempts, _SLOW_SECONDS / 4)
         else:
             self._state.stop.wait(self._claim_at - time.monotonic())

@@ -1,4 +1,4 @@
-"""An event, and the message that tells of it."""
+"""An event, and the message that a webhook gets for it."""
 
 import html
 import json

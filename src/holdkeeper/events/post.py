@@ -30,7 +30,7 @@ _SEARCHED_BYTES = 16 * 1024  # far more than is quoted, since a secret that is c
 @dataclass(frozen=True, slots=True)
 class Answer:
     status: int | None  # None if the receiver gave none
-    summary: str  # in our own words, since the receiver's and the libraries' may quote the URL
+    summary: str  # our own wording, since the receiver's or a library's may quote the URL
     body: str = ""
     retry_after: float = 0  # the seconds that the receiver asked to wait
 
@@ -98,7 +98,7 @@ def _describe_failure(error: object) -> str:
 
 
 class _Handler(urllib.request.AbstractHTTPHandler):
-    """A socket's timeout limits each read, so a receiver that drips could go on for ever. This limits them all."""
+    """Puts one deadline on a whole request. A socket's timeout limits only each read, which a trickle would evade."""
 
     http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
 

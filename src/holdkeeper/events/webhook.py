@@ -51,7 +51,7 @@ class Webhook:
         return headers
 
     def hide_in(self, text: str) -> str:
-        """For text that others wrote, which may quote the URL or a part of it. Short parts are common words."""
+        """Mask the URL, its parts and the secret in text that others wrote. Short parts stay: they may be any word."""
         parts = urlsplit(self.url)
         secrets = [self.url, self.address]
         pieces = (parts.path, parts.query, self._login, unquote(parts.password or ""), _to_base64(self.key or b""))

@@ -8,7 +8,7 @@ import tomli_w
 from psycopg.rows import dict_row
 
 from holdkeeper.db.connection import Database
-from holdkeeper.limits_file.blocks import BLOCKED_NAMES, block_alone
+from holdkeeper.limits_file.blocked_names import BLOCKED_NAMES, settings_for_block
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED
 from holdkeeper.reports.settings import DEFAULTS, FIELDS, PERIODS, Settings, in_force, inherited, longest_prefix
 from holdkeeper.values import format_exact_duration
@@ -28,23 +28,24 @@ def export(database: Database) -> Iterator[str]:
         with connection.cursor("budgets", row_factory=dict_row) as cursor:
             for budget in cursor.execute(_BUDGETS):
                 settings = _to_write(budget, defaults)
-                # A follower with nothing set is made again by its first use. But a later prune looks for a synced one.
+                # A follower with nothing set is made again by its first use, so it can be left out.
+                # One that a sync made is written anyway, or `sync --prune` of this file would delete it.
                 if settings or budget["is_synced"]:
                     yield _table("budgets", budget["tenant"], settings)
         for (name,) in connection.execute(BLOCKED_NAMES):
-            yield _table("budgets", name, block_alone(name, defaults))
+            yield _table("budgets", name, settings_for_block(name, defaults))
 
 
 def _to_write(budget: dict[str, Any], defaults: dict[str, Settings]) -> Settings:
     """The fields set on it, and any others that it would not inherit as they are if it were made today."""
     prefix = longest_prefix(defaults, budget["tenant"])
     has, would_inherit = in_force(budget), inherited(defaults, prefix)
-    # A prepaid budget's cap is its credit, and caps make a budget not prepaid.
-    implied = ("caps",) if has["prepaid"] else ("prepaid", "warn_below")
+    # A budget has either caps or credit, so the fields of the other kind are left out.
+    other_kind = ("caps",) if has["prepaid"] else ("prepaid", "warn_below")
     settings = {
         field: value
         for field, value in has.items()
-        if field not in implied and (field in budget["own"] or value != would_inherit.get(field))
+        if field not in other_kind and (field in budget["own"] or value != would_inherit.get(field))
     }
     return _without_usual_mode(settings) if prefix is None else settings
 
@@ -75,7 +76,7 @@ def _line(field: str, value: Any) -> str:
             return f"warn_below = {_amount(value, 'none')}"
         case "delete_after":
             return f"delete_after = {_toml('never' if value is None else format_exact_duration(value))}"
-        case "mode" if value != "blocked":  # as `mode`, the next sync would undo a block
+        case "mode" if value != "blocked":  # under the key `mode`, a sync would lift any later block
             return f"{MODE_UNLESS_BLOCKED} = {_toml(value)}"
     return f"{field} = {_toml('' if value is None else value)}"
 

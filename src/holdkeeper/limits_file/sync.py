@@ -8,7 +8,7 @@ from typing import Any
 from holdkeeper.db.connection import Database, retry_pause
 from holdkeeper.db.results import raise_refusal
 from holdkeeper.errors import Unavailable
-from holdkeeper.limits_file.blocks import BLOCKED_NAMES, block_alone
+from holdkeeper.limits_file.blocked_names import BLOCKED_NAMES, settings_for_block
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED, Limits
 from holdkeeper.reports.settings import Settings, in_force, list_defaults, longest_prefix
 from holdkeeper.values import new_id
@@ -20,9 +20,9 @@ class Difference:
 
     # With the fields set on it `before` and `after`; None where it does not exist.
     changes: list[dict[str, Any]]
-    # The blocked ones, which pruning leaves alone.
+    # The blocked ones, which --prune leaves alone.
     kept: list[dict[str, Any]]
-    # An attempt whose reply was lost made the changes, so they are not listed.
+    # True if an earlier attempt, whose reply was lost, made the changes. They are then not listed.
     replayed: bool
 
 
@@ -47,7 +47,7 @@ def _settings_to_send(database: Database, limits: Limits) -> dict[str, dict[str,
     stored_defaults = list_defaults(database)
     budgets = dict(limits.budgets)
     for row in database.rows(BLOCKED_NAMES):
-        if budgets.get(name := row["tenant_id"]) == block_alone(name, limits.defaults):
+        if budgets.get(name := row["tenant_id"]) == settings_for_block(name, limits.defaults):
             del budgets[name]  # it has that block already
     query = """SELECT tenant_id, stored.own, stored.follows, budget.settings
                FROM holdkeeper.budget stored,
@@ -69,9 +69,10 @@ def _as_modes(settings: Settings) -> Settings:
 def _needless_fields(
     settings: Settings, budget: dict[str, Any], defaults: dict[str, Settings], stored_defaults: dict[str, Settings]
 ) -> set[str]:
-    """A budget that is older than the default that matches its name does not follow it, but on a new database it would.
+    """The fields of a budget's table that it has in force already, and that should not become its own.
 
-    So an export spells out where the two differ. Here, those fields are in force already, and are no change.
+    A budget that is older than the default that matches its name does not follow it, but on a new database it would.
+    So an export states the fields in which the two differ. On the export's own database, they must show no change.
     """
     follows = budget["follows"] if budget["follows"] in defaults or budget["follows"] in stored_defaults else None
     has = in_force(budget)

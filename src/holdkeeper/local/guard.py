@@ -97,7 +97,7 @@ def signal_tree(pid: int, number: int) -> list[psutil.Process]:
 
 
 def _die_with_guard() -> None:
-    # Only the guard may ask for this: it fires when the parent *thread* ends, and the guard has just one.
+    # Linux sends this signal when the parent *thread* ends. That suits the guard, which has one, but not the owner.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
 

@@ -41,7 +41,7 @@ class FailureLog:
             self.write()
 
     def write(self) -> None:
-        """Log each error whose count has grown. Only its first line in the log has the traceback."""
+        """Log each error whose count has grown. The traceback is logged only the first time."""
         for error in self._errors.values():
             if error.holds > error.logged_holds:
                 fields = {
@@ -61,7 +61,7 @@ class FailureLog:
 
 
 def _signature(text: str, hold: Hold) -> Hashable:
-    """Where an error was raised, and its words, less those that vary: the hold's own, and any with a digit."""
+    """What makes two errors the same: the traceback's places, and the words that have no digit and name no hold."""
     names = [hold.reference, hold.tenant, *hold.also]
     own_words = set(_words(f"{hold.id} {hold.id.hex} {' '.join(names)} {names!r} {[*hold.metadata.values()]!r}"))
     words = _words(_PLACE.sub("", text))

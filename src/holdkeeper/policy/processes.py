@@ -9,7 +9,7 @@ _REAP_SECONDS = 0.25
 
 
 def kill_tree(leader_pid: int) -> None:
-    """`leader_pid` leads a process group, and has not been waited for, so its id cannot be another's by now."""
+    """`leader_pid` must lead a process group. It must not have been waited for, or its id may have been reused."""
     import psutil
 
     # Walking the tree finds children that left the process group, and killing the group finds orphans.

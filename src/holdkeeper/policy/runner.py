@@ -22,7 +22,7 @@ from holdkeeper.values import without_passwords
 
 _MOST_WORKERS = 4
 _LOAD_SECONDS = 60
-# A fresh interpreter that never imports the caller's script, so that needs no __main__ guard.
+# A fresh interpreter that never imports the caller's script, so the script needs no __main__ guard.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from holdkeeper.policy.worker import main; main(int(sys.argv[2]), int(sys.argv[3]))"
@@ -32,12 +32,12 @@ _START = (
 @dataclass(frozen=True, slots=True)
 class Answer:
     hold: Hold
-    word: str  # keep, release, settle, or the reason for which the hold is kept
+    kind: str  # keep, release, settle, or the reason for which the hold is kept
     detail: str | None  # the amount to settle, or what went wrong
 
 
 def _process_context() -> tuple[dict[str, str], tuple[int, int], list[str]]:
-    """What a worker inherits. One that was started with another is replaced."""
+    """The environment, folder and import path that a worker inherits. When they change, idle workers are replaced."""
     folder = Path().stat()  # by inode, since asking for its path fails once a deployment has removed it
     return dict(os.environ), (folder.st_dev, folder.st_ino), [os.fspath(entry) for entry in sys.path]
 
@@ -84,17 +84,17 @@ class _Worker:
         try:
             self._channel.send(request)
             if self._has_reply(timeout):
-                word, detail = json.loads(self._channel.recv_bytes())
+                kind, detail = json.loads(self._channel.recv_bytes())
             else:
-                word, detail = "callback_timeout", f"The policy gave no answer in {timeout:g} s, and was killed."
+                kind, detail = "callback_timeout", f"The policy gave no answer in {timeout:g} s, and was killed."
         except (EOFError, OSError, ValueError):
-            word, detail = "ended", "The policy's process ended."
+            kind, detail = "ended", "The policy's process ended."
         except BaseException:
             self.kill()  # or its answer would be taken for the next hold's
             raise
-        if word in ("ended", "callback_timeout"):
+        if kind in ("ended", "callback_timeout"):
             self.kill()
-        return "callback_exit" if word == "ended" else word, detail and without_passwords(detail)
+        return "callback_exit" if kind == "ended" else kind, detail and without_passwords(detail)
 
     def kill(self) -> None:
         with self._killing:
@@ -124,7 +124,7 @@ class Runner:
     def ask(self, policy: Policy, holds: Sequence[Hold], stop: threading.Event) -> Iterator[list[Answer]]:
         """Yield the answers as they come, in groups. After `stop` is set, some holds get none."""
         unasked = deque(holds)
-        answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()  # None means that a thread has finished
 
         def work() -> None:
             try:
@@ -139,8 +139,8 @@ class Runner:
             while working:
                 group = [answers.get()] + [answers.get() for _ in range(answers.qsize())]
                 working -= group.count(None)
-                if real := [answer for answer in group if answer]:
-                    yield real
+                if answered := [answer for answer in group if answer]:
+                    yield answered
         finally:
             unasked.clear()
 
@@ -185,11 +185,11 @@ class Runner:
                 break
             self._retire(worker)
         if worker.loader != policy.loader:
-            word, detail = worker.exchange(policy.loader, _LOAD_SECONDS)
-            if word != "loaded":
+            kind, detail = worker.exchange(policy.loader, _LOAD_SECONDS)
+            if kind != "loaded":
                 self._retire(worker)
                 cause = str(detail).rstrip(".")
-                if word == "unavailable":
+                if kind == "unavailable":
                     raise Unavailable(f"{cause}.")
                 raise InvalidInput(f"The reconciler {policy.name} cannot be loaded ({cause}); correct it or its name.")
             worker.loader = policy.loader

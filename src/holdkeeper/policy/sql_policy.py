@@ -25,8 +25,8 @@ _PERCENT_SIGNS = re.compile(
 )
 
 
-def _for_driver(found: re.Match[str]) -> str:
-    """Let the file be plain SQL, with `LIKE 'job:%'` as it is anywhere else."""
+def _escape_percent_signs(found: re.Match[str]) -> str:
+    """Escape each % that is no parameter, so that the file can say `LIKE 'job:%'` as in plain SQL."""
     # A quoted parameter would match no job, and many policies release a hold that has no job.
     if mistake := re.search(r"%\((reference|tenant|hold_id)\)s", found["quoted"] or ""):
         raise InvalidInput(f"{mistake[0]} is inside quotes, where it would not be bound")
@@ -40,7 +40,7 @@ class UnusableRows:
 
 class SqlPolicy:
     def __init__(self, query: str, url: SourcedUrl, timeout: float) -> None:
-        self._query = _PERCENT_SIGNS.sub(_for_driver, query)
+        self._query = _PERCENT_SIGNS.sub(_escape_percent_signs, query)
         self._timeout = timeout
         self._database = Database(url, timeout=timeout + 5, retry=False)
         try:
@@ -63,6 +63,7 @@ class SqlPolicy:
         return UnusableRows("The query returned more than one row.")
 
     def _rows(self, reference: str | None, tenant: str | None, hold_id: UUID, most_rows: int) -> list[tuple[Any, ...]]:
+        """With `most_rows` 0, the query is checked and not run."""
         fetch = partial(self._fetch, {"reference": reference, "tenant": tenant, "hold_id": str(hold_id)}, most_rows)
         if most_rows:
             with suppress(Unavailable):  # the server may have dropped the connection since the last pass

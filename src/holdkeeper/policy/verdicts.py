@@ -43,10 +43,10 @@ class Verdicts:
         """Release or settle without waiting for a lock. Any other answer keeps its hold."""
         verdicts = []
         for answer in answers:
-            if answer.word in ("release", "settle"):
+            if answer.kind in ("release", "settle"):
                 verdicts.append(answer)
             else:
-                self._record(answer, "kept", None if answer.word == "keep" else answer.word, answer.detail)
+                self._record(answer, "kept", None if answer.kind == "keep" else answer.kind, answer.detail)
         self._locked += self._apply(verdicts)
 
     def finish(self) -> None:
@@ -76,7 +76,7 @@ class Verdicts:
         for verdict, result in zip(verdicts, results, strict=True):
             match result["status"]:
                 case "ok":
-                    self._record(verdict, "settled" if verdict.word == "settle" else "released", None, verdict.detail)
+                    self._record(verdict, "settled" if verdict.kind == "settle" else "released", None, verdict.detail)
                 case "changed":
                     self._record(verdict, "kept", "changed")
                 case "already_closed":
@@ -92,7 +92,7 @@ class Verdicts:
         if self._outage:  # one timeout is enough for a page
             raise self._outage
         calls = [
-            {"op": v.word, "hold_id": v.hold.id.hex, "amount": v.detail}
+            {"op": v.kind, "hold_id": v.hold.id.hex, "amount": v.detail}
             | {"seen_version": self._versions[v.hold.id], "policy": self._name}
             for v in verdicts
         ]

@@ -1,4 +1,4 @@
-"""The process in which a policy runs. It answers each pickled request with a JSON pair: a word, and its detail."""
+"""The process in which a policy runs. Each request is pickled, and each answer is JSON: `[kind, detail]`."""
 
 import asyncio
 import importlib
@@ -39,7 +39,7 @@ def main(channel_fd: int, caller_pid: int) -> None:
 
 
 def _guard(channel: Connection, worker_pid: int, caller_pid: int) -> NoReturn:
-    """Kill the whole tree when the worker or the caller ends. A thread could not: a policy may keep the GIL."""
+    """Kill the whole tree when the worker or the caller ends. This is a process, since a policy may hold the GIL."""
     import psutil
 
     worker = psutil.Process(worker_pid)
@@ -54,8 +54,8 @@ def _guard(channel: Connection, worker_pid: int, caller_pid: int) -> NoReturn:
     os._exit(1)
 
 
-def _reply(channel: Connection, word: str, detail: str | None) -> None:
-    channel.send_bytes(json.dumps([word, detail]).encode())
+def _reply(channel: Connection, kind: str, detail: str | None) -> None:
+    channel.send_bytes(json.dumps([kind, detail]).encode())
 
 
 def _serve(channel: Connection) -> None:
@@ -99,7 +99,7 @@ def _ask(decide: Callable[[Hold], object], hold: Hold, loop: asyncio.Runner) -> 
         if inspect.isawaitable(decision):
             decision = loop.run(_awaited(decision))
     except BaseException as error:
-        # The cause has the first line, which is what `status` shows.
+        # The cause goes on the first line, since `status` shows only that.
         cause, trace = without_passwords(_cause(error)), without_passwords(traceback.format_exc())
         return "callback_exit", f"{cause[:_MOST_CAUSE_CHARACTERS]}\n{trace[-_MOST_TRACEBACK_CHARACTERS:]}"
     match decision:

@@ -1,4 +1,4 @@
-"""Budgets, their spend and their refusals."""
+"""Budgets as an operator sees them: their settings and figures, what limits each, and their refusals."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -46,7 +46,7 @@ def budget_pages(
     """By name, in pages that are never empty. `containing` is part of the name or the label, in any case."""
     select = _SUMMARIES if is_summary else _BUDGETS
     query = f"{select} WHERE tenant = ANY (%s) AND coalesce(mode = %s::text, true) ORDER BY tenant"
-    # Names are cheap to read, and figures are not. So each query is short, however few budgets match.
+    # Names are cheap to read and figures are not, so names are filtered first. That keeps each query short.
     for names in matching_names(database, containing, prefix):
         if rows := database.rows(query, [names, mode]):
             yield rows if is_summary else [_report(row) for row in rows]
@@ -103,7 +103,7 @@ def find_budget(database: Database, tenant: str) -> BudgetReport:
 def with_links(database: Database, budgets: list[BudgetReport]) -> list[BudgetReport]:
     """Each budget, with all that it `counts_against`.
 
-    Of them all, `binds` is a blocked one, or else the enforcing one with least available.
+    Among it and those, `binds` names the one that limits it: a blocked one, or the enforcing one with least available.
     If no reserve fits, `refused_by` names the budget in the way, and `refused_because` says why.
     """
     found = {budget["tenant"]: budget for budget in budgets}
@@ -114,10 +114,10 @@ def with_links(database: Database, budgets: list[BudgetReport]) -> list[BudgetRe
         for unused in wanted - found.keys():
             with suppress(UnknownTenant):
                 found[unused] = read_budget(database, unused)
-    return [_judged(budget, found) for budget in budgets]
+    return [_with_limiting_budget(budget, found) for budget in budgets]
 
 
-def _judged(own: BudgetReport, found: dict[str, BudgetReport]) -> BudgetReport:
+def _with_limiting_budget(own: BudgetReport, found: dict[str, BudgetReport]) -> BudgetReport:
     names = list(own["also"])
     for name in names:  # it grows as links are followed
         names += [linked for linked in found.get(name, {}).get("also", ()) if linked not in names]

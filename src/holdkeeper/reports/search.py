@@ -23,7 +23,7 @@ _IS_EXACT = """
 """
 
 
-def as_meant(database: Database, text: str) -> str:
+def trim_unless_exact(database: Database, text: str) -> str:
     """Pasted text often has a space at an end. A name or a reference may too, so one that exists as given is kept."""
     [row] = database.rows(_IS_EXACT, {"text": to_text(text, "the search")}, needs="ledger")
     return text if row["is_exact"] else trim(text)

@@ -16,7 +16,7 @@ _LONGEST_POLICY_IDLE_SECONDS = 10 * 60
 _LONGEST_STALL_SECONDS = 60
 _LONGEST_FAILING_RELAY_SECONDS = 5
 _OLD_HOLD_SECONDS = 60 * 60
-_REPEATED = 2
+_REPEATED = 2  # from this many failures on, a warning becomes a problem
 _REPEATED_DELIVERY = 3  # the second attempt comes only 2 s after the first
 
 
@@ -84,7 +84,7 @@ def _judge_daemons(found: Status, database: Database) -> None:
 
 
 def _no_daemon_problem(database: Database) -> str:
-    # A daemon that stops in order deletes its row, so one that is left was killed, or cannot write.
+    # A daemon that shuts down cleanly deletes its row, so one that is left was killed, or cannot write.
     last_report = "".join(
         f" The one on {last['host']} (pid {last['pid']}) last reported {format_duration(last['seconds'])} ago."
         for last in database.rows(

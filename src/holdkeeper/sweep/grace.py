@@ -1,6 +1,6 @@
-"""An outage lapses the leases of workers that are alive.
+"""The grace: after an outage, live workers get time to renew the leases that it made lapse.
 
-So a lapsed lease is evidence only after the database has taken writes for long enough for its worker to renew it.
+A lapsed lease shows that its worker is gone only once the database has taken writes for 5 s without a break.
 """
 
 import time
@@ -38,7 +38,7 @@ class Grace:
 
 
 def wait_out_grace(database: Database) -> datetime | Literal["-infinity"]:
-    """For a tick outside the daemon. It waits only if a lease has lapsed, and a break meanwhile spares them all."""
+    """For a tick outside the daemon. It waits only if a lease has lapsed. After a break meanwhile, no lease expires."""
     if not has_lapsed_leases(database):
         return "-infinity"
     grace = Grace()

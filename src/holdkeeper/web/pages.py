@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.reports import browsing, budget_details, budgets, holds
-from holdkeeper.reports.search import as_meant, receipts
+from holdkeeper.reports.search import receipts, trim_unless_exact
 from holdkeeper.reports.story import story
 from holdkeeper.values import to_hold_id, trim
 from holdkeeper.web import address
@@ -35,7 +35,7 @@ def search(request: Request, database: Database) -> Response:
         except InvalidInput:
             raise UnknownHold("The chain has no references, so on a gateway's database search by id.") from None
 
-    text = as_meant(database, typed)
+    text = trim_unless_exact(database, typed)
     names = list(chain.from_iterable(budgets.matching_names(database, text)))
     found = {
         "holds": address.page(request, "holds", partial(holds.search_holds, database, text)),

@@ -66,7 +66,7 @@ def _describe_set(tenant: str, before: dict[str, Any] | None, after: dict[str, A
         return f"Created the budget {tenant!r}{follows}."
     changes = changes_between(before["settings"], after["settings"])
     if after["follows"] is not None:
-        # The same value is still a change, if it decides whether the default's next change applies.
+        # Setting or unsetting a field is a change even at the same value: only an unset one follows the default.
         for field in FIELDS:
             is_same = before["settings"].get(field) == after["settings"].get(field)
             if is_same and (field in before["own"]) != (field in after["own"]):

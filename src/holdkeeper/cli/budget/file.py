@@ -51,12 +51,12 @@ def sync(
         _print_difference(difference, apply)
     if objection:
         tell(objection, as_json)
-    elif limits.is_empty:  # as a failed export leaves it, so "No differences" alone would mislead
+    elif limits.is_empty:  # a failed export leaves an empty file, so "No differences" alone would mislead
         tell(f"{file} is empty: it has no budgets or defaults.", as_json)
 
 
 def _too_many_deletes(file: Path, limits: Limits, difference: syncing.Difference, most: int | None) -> str | None:
-    """A file that was cut short is often valid TOML. Only the number of deletions gives it away."""
+    """A file that was cut short is often valid TOML. The only sign of it is a large number of deletions."""
     if most is None:
         most = 0 if limits.is_empty else _USUAL_MAX_DELETES
     count = sum(change["after"] is None for change in difference.changes)

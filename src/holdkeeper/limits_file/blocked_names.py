@@ -11,6 +11,6 @@ BLOCKED_NAMES = """
 """
 
 
-def block_alone(name: str, defaults: Mapping[str, Settings]) -> Settings:
-    """The table that stands for such a block. A budget needs a cap, so one that no default matches gets 0."""
+def settings_for_block(name: str, defaults: Mapping[str, Settings]) -> Settings:
+    """How a limits file states such a block. A budget needs a cap, so one that no default matches gets a cap of 0."""
     return {"mode": "blocked"} | ({"caps": {"month": "0"}} if longest_prefix(defaults, name) is None else {})
