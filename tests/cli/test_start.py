@@ -45,7 +45,7 @@ def test_any_other_command_ends_before_it_does_anything(url, tmp_path, number, c
 
 def test_the_version_needs_no_database():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert holdkeeper(None, "--version").stdout == f"holdkeeper {version}\n"
+    assert holdkeeper(None, "--version", fresh=True).stdout == f"holdkeeper {version}\n"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from support import preloaded
 from support.waiting import wait_until
 
 BIN = Path(sys.executable).parent
@@ -28,11 +29,16 @@ def environment(url, extra=None):
     return {name: value for name, value in (clean | ours | (extra or {})).items() if value is not None}
 
 
-def holdkeeper(url, *args, env=None, expect=0, **options):
-    """Run a command to its end. `expect` is its exit code; in `env`, None unsets a variable."""
-    done = subprocess.run(
-        [BIN / "holdkeeper", *map(str, args)], env=environment(url, env), capture_output=True, text=True, **options
-    )
+def holdkeeper(url, *args, env=None, expect=0, fresh=False, **options):
+    """Run a command to its end. `expect` is its exit code; in `env`, None unsets a variable.
+
+    It skips the imports where it can, unless `fresh` asks for a new interpreter.
+    """
+    command, env = [BIN / "holdkeeper", *map(str, args)], environment(url, env)
+    if not fresh and preloaded.suits(env) and options.keys() <= {"cwd"}:
+        done = preloaded.run(command, env, **options)
+    else:
+        done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
     assert expect is None or done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 
