@@ -16,6 +16,6 @@ def decide(hold: Hold) -> Decision:
         [(is_worker_gone,)] = db.execute("SELECT pg_try_advisory_xact_lock(%s, %s)", [JOB_LOCKS, job_id])
         if not is_worker_gone:
             return Keep()
-        # Read only now, when no worker can add to it.
+        # Read after taking the lock, so that no worker can still add a frame.
         [(frames_done,)] = db.execute("SELECT frames_done FROM jobs WHERE id = %s", [job_id])
         return Settle(frames_done * PRICE_OF_A_FRAME)

@@ -18,7 +18,7 @@ class Job:
 
 
 def claim(db: Connection) -> Job | None:
-    """Take the oldest queued job. Its lock is won before anyone can see that it has started."""
+    """Take the oldest queued job. Lock it before committing, or the policy could see it started and unlocked."""
     with db.transaction():
         row = db.execute(
             """UPDATE jobs SET state = 'started'

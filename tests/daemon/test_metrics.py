@@ -33,7 +33,7 @@ def picked(samples):
 
 
 def documented_types():
-    page = (Path(__file__).parents[2] / "docs/daemon.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/logs-and-metrics.md").read_text()
     rows = re.findall(r"^\| (.*) \| (counter|gauge|histogram) \|", page, re.MULTILINE)
     return {name.strip("`"): kind for names, kind in rows for name in names.split(", ")}
 

@@ -14,7 +14,7 @@ from support.pages import ROOT, code_blocks
 
 PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for path in ROOT.glob(pattern))
 MANUAL = ("audit", "blocks", "budgets", "cli", "credit", "daemon", "ledger", "limits", "limits-file", "sql-api")
-RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in (*MANUAL, "reports", "views"))]
+RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in (*MANUAL, "reports", "testing", "views"))]
 
 
 def run_python(program, env, folder):
