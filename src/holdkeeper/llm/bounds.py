@@ -53,6 +53,8 @@ class Bounds:
     web_searches: int = 0
     file_searches: int = 0
     asks_to_cache: bool = False
+    hears: bool = False  # the input has audio
+    speaks: bool = False
 
     def input_tokens(self, context_window: int | None) -> int:
         """The most input, over all rounds, on a model with this context window."""
@@ -97,6 +99,8 @@ def bounds_of(kind: Kind, request: Json) -> Bounds:
         images=len(images),
         unseen_input="a file or a recording" if files else _stored_input(request, parts),
         asks_to_cache=b'"cache_control"' in prompt,
+        hears=any(part.get("type") == "input_audio" or part.get("audio") for part in parts),
+        speaks=bool(request.get("audio")),
     )
     return _with_server_work(bounds, kind, request, [tool for tool in tools if not _runs_on_client(tool)])
 
@@ -147,7 +151,8 @@ def _most_uses(kind: Kind, request: Json, tool: Json) -> int:
 def _tools(request: Json, parts: list[Json]) -> Iterator[Json]:
     """The request's tools, and those that its messages add."""
     added = [part.get("tools") for part in parts if part.get("type") == "additional_tools"]
-    return _parts([request.get("tools"), added])
+    inline = [part.get("tool") for part in parts if part.get("type") == "tool_addition"]
+    return _parts([request.get("tools"), added, [tool.get("definition") for tool in _parts(inline)]])
 
 
 def _type_of(tool: Json) -> str:
