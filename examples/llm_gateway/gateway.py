@@ -1,30 +1,31 @@
-"""A proxy for OpenAI-style chat completions that no key or organisation can overspend."""
+"""A proxy for OpenAI-style chat completions and embeddings that no key or organisation can overspend."""
 
 import json
+import logging
 import os
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from decimal import Decimal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
 from typing import Annotated
 
-import openai
-import pricing
-from chat import Chat
+import httpx2
 from fastapi import Depends, FastAPI, Header, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from genai_prices import Usage
 from keys import tenant_of
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from refusals import UnknownModel, error_body, explain_errors, refuse
 
-from holdkeeper import AsyncHoldBlock, AsyncLedger, Unavailable
+from holdkeeper import AsyncLedger
+from holdkeeper.llm import metered_client
 
-# A stream's noted cost is sent at a third of this, so that is the most that a crash loses.
-LEASE_SECONDS = float(os.environ.get("LEASE_SECONDS", "15"))
+log = logging.getLogger("gateway")
 
 ledger = AsyncLedger()
-# No retries: one hold pays for one attempt.
-provider = openai.AsyncOpenAI(base_url=os.environ["PROVIDER_URL"], api_key=os.environ["PROVIDER_KEY"], max_retries=0)
+tenant: ContextVar[str] = ContextVar("tenant")
+provider = metered_client(
+    ledger,
+    tenant.get,
+    base_url=os.environ["PROVIDER_URL"],
+    headers={"authorization": f"Bearer {os.environ['PROVIDER_KEY']}", "content-type": "application/json"},
+)
 
 
 @asynccontextmanager
@@ -40,74 +41,48 @@ async def until_response_ends() -> AsyncIterator[AsyncExitStack]:
 
 
 app = FastAPI(lifespan=lifespan)
-explain_errors(app)
 
 
 @app.post("/v1/chat/completions")
-async def complete(
+@app.post("/v1/embeddings")
+async def forward(
     request: Request,
     stack: Annotated[AsyncExitStack, Depends(until_response_ends)],
     authorization: Annotated[str, Header()] = "",
 ) -> Response:
-    chat = Chat.model_validate_json(await request.body())
-    if not pricing.is_priced_by_tokens(chat.model):
-        raise UnknownModel(chat.model)
+    tenant.set(tenant_of(authorization.removeprefix("Bearer ")))
+    call = provider.stream("POST", request.url.path.removeprefix("/v1"), content=await request.body())
+    try:
+        answer = await stack.enter_async_context(call)
+        if answer.is_success and answer.headers.get("content-type", "").startswith("text/event-stream"):
+            return StreamingResponse(relay(answer), media_type="text/event-stream")
+        await answer.aread()
+    except httpx2.RequestError as error:
+        return provider_failed(type(error).__name__)
 
-    # However the call ends, this block charges what was noted or settled, and frees the rest.
-    tenant = tenant_of(authorization.removeprefix("Bearer "))
-    hold = await stack.enter_async_context(
-        ledger.hold(tenant, pricing.worst_case(chat), ttl=LEASE_SECONDS, metadata={"model": chat.model})
-    )
-
-    if chat.stream:
-        chunks = await provider.chat.completions.create(
-            **chat.for_provider(), stream=True, stream_options={"include_usage": True}
-        )
-        await stack.enter_async_context(chunks)
-        return StreamingResponse(relay(chat, chunks, hold), media_type="text/event-stream")
-
-    answer: ChatCompletion = await provider.chat.completions.create(**chat.for_provider())
-    if answer.usage is None:
-        return refuse(502, "provider_error", "The provider reported no usage.")
-    await settle(hold, pricing.billed(chat.model, answer.usage))
-    return JSONResponse(answer.to_dict(mode="json"))
+    refusal = answer.headers.get("x-holdkeeper-refusal")
+    if refusal == "unknown_tenant":
+        return JSONResponse(error_body("invalid_api_key", "This API key is not known."), 401)
+    if refusal or answer.status_code in (200, 400, 404, 422, 429):
+        headers = {name: answer.headers[name] for name in ("retry-after", "x-should-retry") if name in answer.headers}
+        return Response(answer.content, answer.status_code, headers, media_type="application/json")
+    # The provider's other errors are not the caller's business, and may quote the gateway's own key.
+    return provider_failed(f"status {answer.status_code}")
 
 
-async def relay(chat: Chat, chunks: AsyncIterable[ChatCompletionChunk], hold: AsyncHoldBlock) -> AsyncIterator[str]:
-    """Pass a stream on, noting its cost as it flows."""
-    flowed = Usage(input_tokens=pricing.typical_prompt_tokens(chat), output_tokens=0)
-    unfinished = chat.choices
-    usage = None
-    ending: list[str] = []
-    with suppress(openai.APIError):  # a stream that breaks is left unfinished
-        async for chunk in chunks:
-            if hold.lost:
-                break
-            for choice in chunk.choices:
-                flowed.output_tokens += int(any([choice.delta.content, choice.delta.refusal, choice.delta.tool_calls]))
-                unfinished -= choice.finish_reason is not None
-            hold.note(pricing.price(chat.model, flowed))
-            usage = chunk.usage or usage
-
-            if chunk.choices or chat.wants_usage:
-                line = event(chunk.model_dump(exclude_unset=True, exclude=None if chat.wants_usage else {"usage"}))
-                if unfinished:
-                    yield line
-                else:  # Many clients hang up at the last finish_reason, so it waits for the usage that follows it.
-                    ending.append(line)
-
-    if unfinished:
-        yield event(error_body("stream_interrupted", "The stream was cut short. Only what flowed is charged."))
-        return
-    await settle(hold, pricing.billed(chat.model, usage) if usage else pricing.price(chat.model, flowed))
-    yield "".join(ending) + "data: [DONE]\n\n"
+async def relay(answer: httpx2.Response) -> AsyncIterator[bytes]:
+    try:
+        async for data in answer.aiter_bytes():
+            yield data
+    except httpx2.RequestError:
+        error = error_body("stream_interrupted", "The stream was cut short. Only what flowed is charged.")
+        yield f"\n\ndata: {json.dumps(error)}\n\n".encode()
 
 
-async def settle(hold: AsyncHoldBlock, cost: Decimal) -> None:
-    # The provider is paid by now, so the answer goes out regardless. The ledger goes on sending the settle.
-    with suppress(Unavailable):
-        await hold.settle(cost)
+def provider_failed(cause: str) -> Response:
+    log.warning("The provider failed: %s", cause)
+    return JSONResponse(error_body("provider_error", "The provider failed."), 502)
 
 
-def event(data: object) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def error_body(code: str, message: str) -> dict[str, object]:
+    return {"error": {"type": code, "code": code, "message": message}}
