@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import credit, limits, reports, scale, speed, upgrade
+from bench import credit, limits, llm, reports, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -110,6 +110,17 @@ def report_reports(options):
                 line(name, f"{lines:,}", f"{seconds:.1f} s", judged(f"{mb:.0f} MB", mb < 150))
 
 
+def report_llm(options):
+    heading("Through OpenAI's SDK", "Unmetered, ms", "Metered, ms", "Ratio")
+    for name, plain, metered in llm.streams(options.rounds):
+        line(name, f"{plain * 1000:,.1f}", f"{metered * 1000:,.1f}", f"{metered / plain:.2f}x")
+    heading("Chunks in the stream", "Metering each, µs", "Over that in the shortest")
+    costs = llm.per_chunk(options.rounds)
+    for length, seconds in costs:
+        ratio = seconds / costs[0][1]
+        line(f"{length:,}", f"{seconds * 1e6:.1f}", judged(f"{ratio:.2f}x", ratio <= 1.15))
+
+
 PARTS = {
     "speed": report_speed,
     "scale": report_scale,
@@ -117,6 +128,7 @@ PARTS = {
     "credit": report_credit,
     "reports": report_reports,
     "upgrade": report_upgrade,
+    "llm": report_llm,
 }
 
 parser = argparse.ArgumentParser("make bench ARGS=")
