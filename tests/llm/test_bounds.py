@@ -25,7 +25,8 @@ def test_every_byte_of_text_and_tools_may_be_a_token():
         ({}, 999),
         ({"n": 3}, 2997),
         ({"max_tokens": 9, "max_completion_tokens": 5, "n": 2}, 18),
-        ({"max_output_tokens": 0}, 0),
+        ({"max_output_tokens": 1}, 999),
+        ({"max_tokens": 0}, 999),
         ({"max_tokens": 9, "prediction": "abc"}, 14),
     ],
 )

@@ -109,6 +109,7 @@ def connect(loop, ledger, async_side, account, provider):
                 own = type(own)(**ledger_options)
                 stack.callback(lambda: made.wait(own.close()))
             made = Sdks(llm.metered_client(own, tenant, also=also, **options), provider, loop, max_retries=max_retries)
+            made.ledger = own
             stack.callback(made.close)
             return made
 
@@ -522,6 +523,17 @@ def test_hanging_up_at_the_finish_still_pays_for_the_usage(sdks, provider, accou
     assert account.spent() == cost("chat", 10, 900)
 
 
+def test_a_stream_outlives_its_hold_and_its_ledger_and_is_still_paid(connect, url, ledger, provider, account):
+    sdks = connect(ledger_options={"url": url})
+    for interrupt in (lambda: ledger.release(account.holds()[-1].id), lambda: sdks.wait(sdks.ledger.close())):
+        reply = provider.script(Reply(wait_at=1))
+        stream = sdks.ask("chat", stream=True)
+        interrupt()
+        reply.go_on()
+        assert "".join(sdks.texts(stream)) == "Hello, world."
+    assert account.spent_in_the_end() == 2 * cost("chat", 10, 5)
+
+
 @async_only
 @pytest.mark.parametrize(("kind", "stream"), [("chat", False), ("chat", True), ("messages", True)])
 def test_a_cancelled_task_costs_what_flowed(sdks, loop, provider, account, kind, stream):
@@ -586,10 +598,12 @@ def test_an_outage_is_a_503_that_is_not_retried_and_a_call_in_flight_is_still_pa
         assert account.spent_in_the_end() == cost("chat", 10, 5)
 
 
-def test_on_outage_allow_lets_a_call_through_and_records_it_once(connect, url, ledger, account):
+def test_on_outage_allow_lets_a_call_through_and_records_it_once(connect, url, ledger, provider, account):
     with Proxy(url) as proxy:
         sdks = connect(ledger_options={"url": proxy.url, "timeout": 0.3, "on_outage": "allow"})
         cut_off(proxy)
+        provider.script(Reply(status=500))
+        assert sdks.refusal(sdks.begin, "chat")[0] == 500
         assert sdks.answer("chat", stream=True) == sdks.answer("messages", stream=False) == "Hello, world."
         proxy.heal()
         expected = cost("chat", 10, 5) + cost("messages", 10, 5)

@@ -22,9 +22,13 @@ _TYPICAL_IMAGE_TOKENS = 1_000
 
 _PROMPT_FIELDS = (
     *("messages", "input", "system", "instructions", "prompt", "prediction", "documents", "cache_control"),
-    *("tools", "functions", "tool_choice", "response_format", "text", "output_config", "output_format"),
+    *("tools", "functions", "tool_choice", "response_format", "text", "output_config", "output_format", "compaction"),
 )
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_OUTPUT_LIMITS = {
+    "chat": ("max_completion_tokens", "max_tokens"),
+    "responses": ("max_output_tokens",),
+    "messages": ("max_tokens",),
+}
 _STORED_INPUT_FIELDS = ("previous_response_id", "conversation", "prompt", "thread")
 
 _IMAGE_PARTS = ("image", "image_url", "input_image", "computer_screenshot")
@@ -89,12 +93,10 @@ def bounds_of(kind: Kind, request: Json) -> Bounds:
     # No token is shorter than a byte. The JSON's punctuation covers the tokens that separate messages.
     text_bytes = max(len(prompt) - sum(len(_json(part)) for part in images + files), 0)
     tools = [tool for tool in _tools(request, parts) if _type_of(tool) not in _OWN_TOOLS]
-    limits = [limit for name in _OUTPUT_LIMITS if (limit := _limit(request, name)) is not None]
     bounds = Bounds(
         text_tokens=text_bytes + _PREAMBLE_TOKENS + len(tools) * _BUILT_IN_TOOL_TOKENS,
         typical_tokens=tokens_in(text_bytes) + len(images) * _TYPICAL_IMAGE_TOKENS,
-        # The rejected part of a prediction is billed as output.
-        output_limit=max(limits) + _predicted_tokens(request) if limits else None,
+        output_limit=_output_limit(kind, request),
         choices=_limit(request, "n") or 1,
         images=len(images),
         unseen_input="a file or a recording" if files else _stored_input(request, parts),
@@ -200,8 +202,11 @@ def _is_stored(part: Json) -> bool:
     return bool(part.get("audio")) or ("id" in part and part.keys() <= {"id", "type"})
 
 
-def _predicted_tokens(request: Json) -> int:
-    return len(_json(request["prediction"])) if request.get("prediction") else 0
+def _output_limit(kind: Kind, request: Json) -> int | None:
+    """Only this API's own fields count, since a provider may ignore another's. Some take 0 for no limit."""
+    limits = [limit for name in _OUTPUT_LIMITS[kind] if (limit := _limit(request, name))]
+    predicted = len(_json(request["prediction"])) if request.get("prediction") else 0  # billed even if it is rejected
+    return max(limits) + predicted if limits else None
 
 
 def _typical_embedded_tokens(value: object) -> int:

@@ -1,7 +1,6 @@
 """How much a model has written, for when the provider has not said. There is no I/O here."""
 
 import json
-from collections.abc import Mapping
 
 _TYPICAL_BYTES_PER_TOKEN = 4
 
@@ -22,7 +21,7 @@ def tokens_in(text_bytes: int) -> int:
 
 def output_bytes(chunk: object) -> int:
     """The UTF-8 size of the new text, thinking and tool calls in a parsed chunk or a whole reply, of any shape."""
-    if not isinstance(chunk, Mapping):
+    if not isinstance(chunk, dict):
         return 0
     event = str(chunk.get("type"))
     if event.startswith("response."):  # its other events repeat what the deltas have brought
@@ -39,7 +38,7 @@ def _size(value: object) -> int:
     if isinstance(value, list):
         for item in value:
             size += _size(item)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         for name in _OUTPUT_FIELDS.intersection(value):
             item = value[name]
             is_tool_input = name == "input" and item and not isinstance(item, str)
