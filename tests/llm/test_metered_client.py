@@ -492,8 +492,10 @@ def test_a_stream_that_is_closed_costs_what_flowed(sdks, provider, account, kind
 
 
 @pytest.mark.parametrize("kind", ["chat", "messages"])
-def test_a_stream_that_is_dropped_or_collected_costs_what_flowed(sdks, provider, account, kind):
+def test_a_stream_that_is_dropped_or_collected_costs_what_flowed(sdks, loop, provider, account, kind):
     begun(sdks, provider, kind)
+    if loop:
+        gc.collect()  # OpenAI's async stream refers to itself
     assert account.spent_in_the_end() == flowed(kind, 2)
 
     cycle = [begun(sdks, provider, kind), sdks.ask(kind, stream=True)]  # the second is never read
