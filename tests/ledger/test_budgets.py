@@ -36,7 +36,8 @@ def test_only_the_named_fields_change_and_the_same_settings_write_no_record(ledg
 
 
 def test_a_late_retry_of_a_setting_does_not_undo_a_later_one(ledger, url):
-    retry = """SELECT holdkeeper.set_budget('acme', '{"cap": "5"}', 'token', NULL, 0, NULL, NULL)"""
+    retry = """SELECT holdkeeper.configure(
+        '{"op": "set_budget", "tenant": "acme", "settings": {"cap": "5"}, "reference": "token"}', 0, NULL)"""
     sql(url, retry)
     ledger.set_budget("acme", cap=7)
     sql(url, retry)

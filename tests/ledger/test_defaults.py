@@ -289,7 +289,8 @@ def test_no_call_takes_its_turns_out_of_order_after_a_default_gains_a_link(ledge
 
 
 def test_settings_that_are_sent_again_after_their_default_has_gone_are_no_refusal(ledger, url):
-    block = """SELECT holdkeeper.set_budget('user:1', '{"mode": "blocked"}', 'lost reply', NULL, 0, NULL, NULL)"""
+    block = """SELECT holdkeeper.configure(
+        '{"op": "set_budget", "tenant": "user:1", "settings": {"mode": "blocked"}, "reference": "lost"}', 0, NULL)"""
     sql(url, block)
     ledger.delete_default("user:")
     [(answer,)] = sql(url, block)

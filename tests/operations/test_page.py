@@ -32,7 +32,7 @@ def test_the_steps_for_roles_backup_and_restore(own_postgres, tmp_path):
         own_postgres.url_for("ledger", f"ledger_{role}", PASSWORD) for role in ("owner", "app", "daemon")
     )
     env = environment(owner, {"PATH": os.pathsep.join([str(BIN), str(find_binaries()), os.environ["PATH"]])})
-    (_, create), (_, migrate) = code_blocks(PAGE, "Roles")
+    (_, create), (_, migrate), _ = code_blocks(PAGE, "Roles")
     (_, back_up), (_, restore) = code_blocks("docs/database.md", "Backup and restore")
 
     sql(own_postgres.url, f"CREATE ROLE administrator LOGIN CREATEROLE CREATEDB PASSWORD '{PASSWORD}'")

@@ -11,29 +11,19 @@ from support.holds import seed, states
 from support.pages import ROOT
 from support.roles import Site, administer
 
-from holdkeeper import HoldkeeperError, Ledger, Unavailable
+from holdkeeper import HoldkeeperError, InvalidInput, Ledger, SchemaError, Unavailable
+from holdkeeper.errors import Forbidden
 
 # The routines that a role may run with the owner's rights.
-FOR_BOTH = {
-    "seal",
-    "needs_callers_rights",
-    "has_lapsed_leases",
-    "count_lapsed_as_owner",
-    "balance",
-    "balance_of",
-    "apply_verdicts",
-    "try_verdicts",
-    "write_to_log",
-    "claims_on",
-}
-FOR_APPS = FOR_BOTH | {"apply", "apply_one", "configure", "set_budget", "create_key", "revoke_key"}
-FOR_APPS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}
-FOR_DAEMONS = FOR_BOTH | {
-    "choose_lapsed_as_owner",
-    "expire_hold_as_owner",
-    "outdated_failures_as_owner",
-    "wait_for_budgets",
-}
+FOR_ALL = {"balance", "balance_of", "get", "find"}
+FOR_READERS = FOR_ALL | {"needs_callers_rights", "has_lapsed_leases", "count_lapsed_as_owner"}
+FOR_READERS |= {"try_verdicts", "try_sync", "claims_on"}
+FOR_SPENDERS = FOR_ALL | {"apply", "apply_one", "configure", "write_to_log"}
+FOR_SPENDERS |= {"reserve", "heartbeat", "progress", "resize", "settle", "release"}
+FOR_BOTH = FOR_READERS | {"seal", "apply_verdicts", "write_to_log"}
+FOR_APPS = FOR_BOTH | FOR_SPENDERS | {"create_key", "revoke_key"}
+FOR_DAEMONS = FOR_BOTH | {"choose_lapsed_as_owner", "expire_hold_as_owner", "outdated_failures_as_owner"}
+FOR_DAEMONS |= {"wait_for_budgets"}
 FOR_DAEMONS |= {"note_expiry_failure", "forget_failures", "finish_tick", "record_callers_expiry"}
 FOR_DAEMONS |= {"touch_daemon", "forget_daemon", "lease_relay", "retire_relay"}
 FOR_DAEMONS |= {"delete_idle_budgets", "catch_up_credit", "claim_events", "finish_attempts", "retry_events"}
@@ -45,8 +35,9 @@ RELATIONS = """
     WHERE nspname IN ('holdkeeper', 'public') AND relkind IN ('r', 'p', 'v', 'm', 'S') AND attnum = 1"""
 ROUTINES = """
     SELECT proname, prosecdef, format('%s holdkeeper.%I(%s)', CASE prokind WHEN 'p' THEN 'CALL' ELSE 'SELECT' END,
-        proname, (SELECT string_agg('NULL::' || replace(type::regtype::text, 'anyelement', 'public.cost_ledger_hold'),
-                                    ', ') FROM unnest(proargtypes) type))
+        proname, (SELECT string_agg('NULL::' || CASE type::regtype::text
+                      WHEN 'anyelement' THEN 'public.cost_ledger_hold' WHEN 'anycompatible' THEN 'text'
+                      ELSE type::regtype::text END, ', ') FROM unnest(proargtypes) type))
     FROM pg_proc WHERE pronamespace = 'holdkeeper'::regnamespace"""
 
 
@@ -81,6 +72,7 @@ def writes(site):
 
 def assert_rights(site, url, privileged):
     """The role may write to nothing, and run just these routines with the owner's rights. With none, it has nothing."""
+    is_spender = privileged == FOR_SPENDERS
     assert not_refused(url, writes(site)) == []
     relations, routines = sql(site.admin, RELATIONS), sql(site.admin, ROUTINES)
     [(role,)] = sql(url, "SELECT current_user")
@@ -92,7 +84,7 @@ def assert_rights(site, url, privileged):
     readable = [
         read for read, is_ours in reads.items() if privileged and is_ours and not read.endswith(("_seq", "flushes"))
     ]
-    assert not_refused(url, reads) == readable
+    assert not_refused(url, reads) == (["SELECT * FROM holdkeeper.installation"] if is_spender else readable)
 
     passed = not_refused(url, [call for *_, call in routines])
     definers = {name for name, is_definer, call in routines if is_definer and call in passed}
@@ -100,7 +92,10 @@ def assert_rights(site, url, privileged):
     assert bool(passed) == bool(privileged)
 
 
-def assert_each_role_has_its_rights(site):
+def assert_each_role_has_its_rights(site, *, narrow_too=False):
+    if narrow_too:
+        assert_rights(site, site.reader, FOR_READERS)
+        assert_rights(site, site.spender, FOR_SPENDERS if site.kind == "ledger" else set())
     assert_rights(site, site.app, FOR_APPS)
     assert_rights(site, site.daemon, FOR_DAEMONS)
     assert_rights(site, site.other, set())
@@ -120,7 +115,7 @@ def test_each_role_has_just_its_rights_also_after_an_upgrade(postgres, kind, def
             site.give_everything_by_default()
         assert_each_role_has_its_rights(site.grant())
         site.upgrade()
-        assert_each_role_has_its_rights(site)
+        assert_each_role_has_its_rights(site, narrow_too=True)
 
 
 def test_a_migration_that_names_no_role_lets_nobody_in(postgres):
@@ -147,6 +142,45 @@ def test_one_role_may_be_both_and_drop_owned_ends_it_for_good(site):
     administer(site.admin, "DROP OWNED BY {}", site.names["app"])
     site.upgrade()
     assert_rights(site, site.app, set())
+
+
+def migrate_roles(site, **roles):
+    with Ledger(site.owner) as ledger:
+        ledger.migrate(**{option: [site.names[role]] for option, role in roles.items()})
+
+
+def test_grants_add_up_and_a_revoke_lets_a_role_be_narrowed(site):
+    migrate_roles(site, grant_reader="spender")
+    app, daemon = site.names["app"], site.names["daemon"]
+    with Ledger(site.app) as connected:
+        connected.set_budget("acme", cap=10)
+        holdkeeper(site.owner, "migrate", "--revoke", app, "--grant-spender", app, "--revoke", daemon)
+        with pytest.raises(Forbidden):
+            connected.set_budget("acme", cap=20)
+        connected.reserve("acme", 1, ttl=60)
+    site.upgrade()
+    assert_rights(site, site.spender, FOR_SPENDERS | FOR_READERS)
+    assert_rights(site, site.app, FOR_SPENDERS)
+    assert_rights(site, site.daemon, set())
+
+
+def test_a_narrow_grant_on_a_role_that_can_do_more_is_refused(site):
+    administer(site.admin, "ALTER ROLE {0} NOINHERIT; GRANT {1} TO {0}", site.names["other"], site.names["app"])
+    for roles, cause in [
+        ({"grant_spender": "app"}, "could still make room by a wider grant.*--revoke"),
+        ({"grant_spender": "reader", "grant_app": "reader"}, "by a wider grant"),
+        ({"grant_reader": "daemon"}, "could still change the ledger by a wider grant"),
+        ({"grant_spender": "other"}, f"as a member of '{site.names['app']}'"),
+        ({"grant_reader": "owner"}, "as the owner or a superuser"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            migrate_roles(site, **roles)
+    assert not_refused(site.reader, ["SELECT holdkeeper.seal()"]) == []
+
+
+def test_a_gateways_database_has_no_spender(gateway_url):
+    with Ledger(gateway_url) as ledger, pytest.raises(SchemaError, match="belong to a gateway"):
+        ledger.migrate(grant_spender=[sql(gateway_url, "SELECT current_user")[0][0]])
 
 
 def test_an_upgrade_keeps_what_the_owner_granted_to_a_reader(site):
@@ -213,6 +247,13 @@ def test_every_routine_with_the_owners_rights_fixes_its_search_path(any_url):
     paths = """SELECT DISTINCT 'search_path=pg_catalog, pg_temp' = ANY (proconfig) FROM pg_proc
                WHERE pronamespace = 'holdkeeper'::regnamespace AND prosecdef"""
     assert sql(any_url, paths) == [(True,)]
+
+
+def test_no_routine_with_the_owners_rights_takes_a_value_of_any_type(url):
+    # A caller's own type brings its own casts, which would run as the owner.
+    polymorphic = """SELECT proname FROM pg_proc JOIN pg_type ON pg_type.oid = ANY (proargtypes)
+                     WHERE pronamespace = 'holdkeeper'::regnamespace AND prosecdef AND typtype = 'p'"""
+    assert sql(url, polymorphic) == []
 
 
 # Each of these fails if it is ever used in place of the real one.

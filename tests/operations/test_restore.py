@@ -67,7 +67,9 @@ def test_a_ledger_carries_on_with_its_open_holds_and_unsealed_records(postgres, 
             sql(site.owner, "DELETE FROM holdkeeper.audit")
         site.upgrade()
         holdkeeper(site.daemon, "audit", "verify", "--head", head)
-        holdkeeper(site.app, "check")
+        holdkeeper(site.reader, "check")
+        adjust = "SELECT status FROM holdkeeper.adjust('team', %s, 'after')"
+        assert sql(site.spender, adjust, -1) + sql(site.spender, adjust, 1) == [("forbidden",), ("ok",)]
 
 
 def test_a_gateways_database_carries_on(postgres, tmp_path):

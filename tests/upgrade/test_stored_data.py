@@ -216,6 +216,7 @@ def test_the_catalog_is_that_of_a_fresh_install(postgres, site):
             hosts_own = f"{moved.replace('cost_ledger_hold', 'holdkeeper.hold')}; {grants}"
         sql(fresh.grant().owner, hosts_own)
         migrated(site.owner)
+        site.grant(["spender", "reader"])  # which that release did not have
         assert catalog(site) == catalog(fresh)
 
 

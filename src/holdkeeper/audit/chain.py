@@ -20,11 +20,13 @@ def seal(database: Database, upto: int | None = None, between_batches: Callable[
 
 
 def current_head(database: Database) -> Head:
-    """Seal first, unless this is a standby or a read-only copy."""
+    """Seal first, unless this is a standby, a read-only copy or a role that only reads."""
     [row] = database.rows(
-        "SELECT seq, chain, current_setting('transaction_read_only')::boolean AS read_only FROM holdkeeper.chain_head"
+        """SELECT seq, chain, NOT current_setting('transaction_read_only')::boolean
+                              AND has_function_privilege('holdkeeper.seal'::regproc, 'EXECUTE') AS can_seal
+           FROM holdkeeper.chain_head"""
     )
-    return Head(row["seq"], row["chain"]) if row["read_only"] else seal(database)
+    return seal(database) if row["can_seal"] else Head(row["seq"], row["chain"])
 
 
 def read_page(database: Database, after: int | None, upto: int | None = None) -> list[Record]:

@@ -71,16 +71,34 @@ def dev(
 def migrate(
     grant_app: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role make ledger calls and read.")] = None,
     grant_daemon: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role run the daemon and read.")] = None,
+    grant_spender: Annotated[Roles, typer.Option(metavar="ROLE", help="Let it hold and charge, not make room.")] = None,
+    grant_reader: Annotated[Roles, typer.Option(metavar="ROLE", help="Let it read, and change nothing.")] = None,
+    revoke: Annotated[Roles, typer.Option(metavar="ROLE", help="End this role's earlier grants.")] = None,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Install, upgrade or repair the schema. Safe to repeat, and from several nodes at once."""
     with open_database(url) as database:
-        report = migrate_database(database, grant_app=grant_app or (), grant_daemon=grant_daemon or ())
+        report = migrate_database(
+            database,
+            grant_app=grant_app or (),
+            grant_daemon=grant_daemon or (),
+            grant_spender=grant_spender or (),
+            grant_reader=grant_reader or (),
+            revoke=revoke or (),
+        )
     if as_json:
         return print_json(report)
     say(_what_migrate_did(report))
-    for kind, roles in (("an application", grant_app), ("a daemon", grant_daemon)):
+    for role in revoke or ():
+        say(f"Ended the earlier grants of {role}.")
+    kinds = {
+        "an application": grant_app,
+        "a daemon": grant_daemon,
+        "a spender": grant_spender,
+        "a reader": grant_reader,
+    }
+    for kind, roles in kinds.items():
         for role in roles or ():
             say(f"Granted {role} the rights of {kind}.")
     return None

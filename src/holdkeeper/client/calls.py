@@ -139,19 +139,19 @@ class Calls(CreditCalls, ReportCalls):
     @operation
     def get(self, id: UUID | str) -> Steps[Hold | None]:
         """The hold with this id, or None."""
-        return (yield from _one_hold("hold_id = %s", to_hold_id(id)))
+        return (yield from _one_hold("holdkeeper.get(%s::uuid)", to_hold_id(id)))
 
     @operation
     def find(self, tenant: str, reference: str) -> Steps[Hold | None]:
         """The tenant's hold with this reference, or None."""
         keys = to_text(tenant, "tenant"), to_text(reference, "reference")
-        return (yield from _one_hold("tenant = %s AND reference = %s", *keys))
+        return (yield from _one_hold("holdkeeper.find(%s::text, %s::text)", *keys))
 
     def _change_hold(self, op: str, id: UUID | str, **fields: str | None) -> Steps[Hold]:
         hold_id = to_hold_id(id)
         return hold_from((yield from self._change(Change({"op": op, "hold_id": hold_id.hex, **fields}))), hold_id)
 
 
-def _one_hold(condition: str, *keys: object) -> Steps[Hold | None]:
-    rows = yield Query(f"SELECT {HOLD_COLUMNS} FROM holdkeeper.holds WHERE {condition}", keys)
+def _one_hold(lookup: str, *keys: object) -> Steps[Hold | None]:
+    rows = yield Query(f"SELECT {HOLD_COLUMNS} FROM {lookup} WHERE status = 'ok'", keys)
     return hold_from_view(rows[0]) if rows else None

@@ -122,9 +122,26 @@ class _Ledger(Calls, Generic[Block]):
         return self._block(self._engine, take)
 
     @operation
-    def migrate(self, *, grant_app: Sequence[str] = (), grant_daemon: Sequence[str] = ()) -> Steps[None]:
+    def migrate(
+        self,
+        *,
+        grant_app: Sequence[str] = (),
+        grant_daemon: Sequence[str] = (),
+        grant_spender: Sequence[str] = (),
+        grant_reader: Sequence[str] = (),
+        revoke: Sequence[str] = (),
+    ) -> Steps[None]:
         """Install or upgrade the schema. It is idempotent, and safe from several nodes at once."""
-        yield Task(lambda: migrate(self._database, grant_app=grant_app, grant_daemon=grant_daemon))
+        yield Task(
+            lambda: migrate(
+                self._database,
+                grant_app=grant_app,
+                grant_daemon=grant_daemon,
+                grant_spender=grant_spender,
+                grant_reader=grant_reader,
+                revoke=revoke,
+            )
+        )
 
     @operation
     def run_tick(self) -> Steps[TickReport]:

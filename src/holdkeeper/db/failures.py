@@ -59,7 +59,7 @@ def query_failure(error: psycopg.Error) -> HoldkeeperError:
         return InvalidInput(f"The database cannot take this value: {cause}.")
     if isinstance(error, psycopg.errors.InsufficientPrivilege):
         return HoldkeeperError(
-            f"This role lacks a right ({cause}); have the database's owner grant it, "
-            "or run `holdkeeper migrate` with --grant-app ROLE or --grant-daemon ROLE."
+            f"This role lacks a right ({cause}); have the database's owner grant it, or run `holdkeeper migrate` "
+            "with --grant-app, --grant-daemon, --grant-spender or --grant-reader."
         )
     return HoldkeeperError(f"The database reported an error: {cause}.")

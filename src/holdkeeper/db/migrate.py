@@ -5,7 +5,6 @@ have changed, or the schema has lost a part.
 """
 
 import hashlib
-import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,11 +16,11 @@ from holdkeeper.db import schema
 from holdkeeper.db.connection import Database
 from holdkeeper.db.indexes import build_indexes, slow_indexes
 from holdkeeper.db.repair import data_gone, present_parts, rehearse, repair_tables
+from holdkeeper.db.roles import RoleChanges
 from holdkeeper.db.scripts import Scripts
 from holdkeeper.db.session import Connection
 from holdkeeper.db.survey import Installation, check_gateway_columns, survey
-from holdkeeper.errors import InvalidInput, SchemaError, Unavailable
-from holdkeeper.values import to_text
+from holdkeeper.errors import SchemaError, Unavailable
 
 _LOCK_KEY = int.from_bytes(b"holdkeep")
 _MOST_SECONDS = 24 * 3600
@@ -39,8 +38,16 @@ class MigrationReport:
     previous_version: int  # 0 if nothing was installed
 
 
-def migrate(database: Database, *, grant_app: Sequence[str] = (), grant_daemon: Sequence[str] = ()) -> MigrationReport:
-    roles = {"app": _role_names(grant_app), "daemon": _role_names(grant_daemon)}
+def migrate(
+    database: Database,
+    *,
+    grant_app: Sequence[str] = (),
+    grant_daemon: Sequence[str] = (),
+    grant_spender: Sequence[str] = (),
+    grant_reader: Sequence[str] = (),
+    revoke: Sequence[str] = (),
+) -> MigrationReport:
+    roles = RoleChanges(revoke, app=grant_app, daemon=grant_daemon, spender=grant_spender, reader=grant_reader)
     # An outage shows within the usual time; the migration itself may take long.
     database.rows("SELECT 1", needs="nothing")
     with database.connection(_MOST_SECONDS, "nothing") as connection:
@@ -100,16 +107,15 @@ def _is_up_to_date(connection: Connection, found: Installation, scripts: Scripts
     return found.version == schema.VERSION and found.fingerprint == _fingerprint(connection, scripts)
 
 
-def _migrate(connection: Connection, found: Installation, roles: dict[str, list[str]]) -> MigrationReport:
-    has_new_roles = any(roles.values())
+def _migrate(connection: Connection, found: Installation, roles: RoleChanges) -> MigrationReport:
     if found.version > schema.VERSION:
         schema.check_version(found.version, found.oldest_client)
-        if has_new_roles:
+        if roles.names:
             raise SchemaError("A newer release has migrated this database; grant roles with that release.")
         return MigrationReport(found.kind, found.version, False, found.version)
     if found.kind == "gateway":
         check_gateway_columns(connection, found.host_schema)
-    _check_roles_exist(connection, roles)
+    roles.check(connection, found.kind)
 
     scripts = Scripts(found.kind, found.host_schema)
     changed = not _is_up_to_date(connection, found, scripts)
@@ -122,10 +128,9 @@ def _migrate(connection: Connection, found: Installation, roles: dict[str, list[
                VALUES (%s, %s, %s, %s, %s)""",
             [found.kind, found.host_schema, schema.VERSION, schema.OLDEST_CLIENT, _fingerprint(connection, scripts)],
         )
-    if changed or has_new_roles:
-        for setting, value in {"new_roles": roles, "revoked_roles": []}.items():
-            connection.execute("SELECT set_config(%s, %s, true)", [f"holdkeeper.{setting}", json.dumps(value)])
-        _run(connection, [scripts.privileges(), "SELECT holdkeeper.commit_durably()"])
+    if changed or roles.names:
+        roles.apply(connection, scripts)
+        connection.execute("SELECT holdkeeper.commit_durably()")
     return MigrationReport(found.kind, schema.VERSION, changed, found.version)
 
 
@@ -162,13 +167,3 @@ def _fingerprint(connection: Connection, scripts: Scripts) -> str:
 def _run(connection: Connection, scripts: list[str]) -> None:
     for script in scripts:
         connection.execute(script)
-
-
-def _role_names(roles: Sequence[str]) -> list[str]:
-    return [to_text(role, "a role") for role in ([roles] if isinstance(roles, str) else roles)]
-
-
-def _check_roles_exist(connection: Connection, roles: dict[str, list[str]]) -> None:
-    for role in (name for names in roles.values() for name in names):
-        if not connection.execute("SELECT 1 FROM pg_roles WHERE rolname = %s::text", [role]).fetchone():
-            raise InvalidInput(f"There is no role {role!r}; create it with CREATE ROLE, then migrate again.")

@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from holdkeeper.db import schema
 from holdkeeper.db.connection import Database, retry_pause
-from holdkeeper.db.results import raise_refusal
+from holdkeeper.db.results import Result, raise_refusal
 from holdkeeper.errors import Unavailable
 from holdkeeper.limits_file.blocked_names import BLOCKED_NAMES, settings_for_block
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED, Limits
@@ -28,11 +29,11 @@ class Difference:
 
 def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Difference:
     """All or nothing. Without `apply`, everything is checked and nothing is changed."""
-    call = {"op": "sync", "prune": prune, "dry_run": not apply, "reference": new_id(), "actor": "operator"}
-    calls = json.dumps([call | _settings_to_send(database, limits)])
+    call = {"op": "sync", "prune": prune, "reference": new_id(), "actor": "operator"}
+    call |= _settings_to_send(database, limits)
     deadline = time.monotonic() + database.timeout
     attempts, wait_for = 0, None
-    while (answer := database.submit("settings", calls, wait_for)[0])["status"] == "busy":
+    while (answer := _send(database, call, apply, wait_for))["status"] == "busy":
         attempts, wait_for = attempts + 1, answer.get("message")
         if time.monotonic() > deadline:
             locked = f"the budget {wait_for!r}" if wait_for else "the settings"
@@ -41,6 +42,14 @@ def sync(database: Database, limits: Limits, *, prune: bool, apply: bool) -> Dif
     raise_refusal(answer["status"], answer.get("message"))
     kept = [each for each in answer["kept"] if each["kind"] == "default" or each["name"] not in limits.budgets]
     return Difference(answer["changes"], kept, answer["status"] == "replayed")
+
+
+def _send(database: Database, call: dict[str, Any], apply: bool, wait_for: str | None) -> Result:
+    if apply:
+        return database.submit("settings", json.dumps([call]), wait_for)[0]
+    query = f"SELECT holdkeeper.try_sync(%s::json, {schema.VERSION}) AS answer"
+    answer: Result = database.rows(query, [json.dumps(call)], needs="ledger")[0]["answer"]
+    return answer
 
 
 def _settings_to_send(database: Database, limits: Limits) -> dict[str, dict[str, Settings]]:

@@ -70,12 +70,17 @@ BEGIN
     --               call need no listing.
     FOR routine IN
         WITH RECURSIVE listed(roles, runs_as, names) AS (VALUES
-            -- The ledger's calls
-            (spenders, 'owner', '{apply, apply_one, configure, set_budget}'::name[]),
+            -- The ledger's calls. 42_roles.sql refuses those that a spender may not make.
+            (spenders, 'owner', '{apply, apply_one, configure}'::name[]),
             (spenders, 'owner', '{reserve, heartbeat, progress, resize, settle, release}'),
             (spenders, 'caller', '{commit_result, commit_reserve, commit_heartbeat, commit_progress, commit_resize,
-                                   commit_settle, commit_release}'),
-            (spenders || readers, 'owner', '{balance, balance_of}'),
+                                   commit_settle, commit_release, commit_adjust}'),
+            (spenders, 'caller', '{set_budget, set_default, delete_budget, delete_default, grant, end_grant,
+                                   set_allowance, stop_allowance, adjust, refund}'),
+            (spenders, 'caller', '{answer_to, answer_to_settings, as_balance_result, as_change_result, read_duration,
+                                   refusal, to_number}'),
+            (apps, 'caller', '{application_right}'),
+            (spenders || readers, 'owner', '{balance, balance_of, get, find}'),
             (spenders || daemons, 'caller', '{submit, flush, commit_durably}'),
             (spenders || daemons, 'owner', '{write_to_log}'),
             (apps || daemons, 'owner', '{seal, apply_verdicts}'),
@@ -98,7 +103,7 @@ BEGIN
 
             -- Status, dry runs, reports and `check`
             (readers, 'owner', '{needs_callers_rights, has_lapsed_leases, count_lapsed_as_owner, try_verdicts}'),
-            (readers, 'owner', '{claims_on}'),
+            (readers, 'owner', '{try_sync, claims_on}'),
             (readers, 'like_owner', '{count_lapsed}'),
             (readers, 'reading', '{clock, backlog, reserved, is_covered, links_of, is_refused_by, due_moves}'),
             (readers, 'reading', '{spend_report, statement_report, credits_report, daily_spend_report, report_refusal,

@@ -2,6 +2,10 @@
 CREATE OR REPLACE FUNCTION holdkeeper.clock() RETURNS timestamptz
 LANGUAGE sql VOLATILE AS $$ SELECT pg_catalog.clock_timestamp() $$;
 
+-- The session's role, after any SET ROLE. Within a function that has the owner's rights, current_user is the owner.
+CREATE OR REPLACE FUNCTION holdkeeper.calling_role() RETURNS name
+LANGUAGE sql STABLE AS $$ SELECT coalesce(nullif(current_setting('role'), 'none')::name, session_user) $$;
+
 CREATE OR REPLACE FUNCTION holdkeeper.amount_text(amount numeric) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$ SELECT trim_scale(amount)::text $$;
 

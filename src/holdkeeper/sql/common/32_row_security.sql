@@ -45,12 +45,11 @@ EXCEPTION WHEN undefined_object OR data_exception OR raise_exception THEN  -- a 
     RETURN false;
 END $$;
 
--- Within a function that has the owner's rights, current_user is the owner.
 CREATE OR REPLACE FUNCTION holdkeeper.caller_can_change_every_hold() RETURNS boolean
 LANGUAGE sql STABLE AS $$
     SELECT (rolbypassrls OR rolsuper) AND has_table_privilege(oid, $name$@holds@$name$, 'SELECT')
        AND has_table_privilege(oid, $name$@holds@$name$, 'UPDATE')
-    FROM pg_roles WHERE rolname = coalesce(nullif(current_setting('role'), 'none'), session_user)
+    FROM pg_roles WHERE rolname = holdkeeper.calling_role()
 $$;
 
 -- Raises HK002 if neither the owner's rights nor the caller's will do.

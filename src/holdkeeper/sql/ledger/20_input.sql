@@ -68,6 +68,7 @@ BEGIN
             holdkeeper.name_problem('tenant', call.tenant),
             holdkeeper.name_problem('reference', call.reference),
             holdkeeper.amount_problem('amount', call.amount, signed => true),
+            CASE WHEN coalesce(call.hold_id, call.target) IS NOT NULL THEN call.op || ' takes no hold.' END,
             CASE WHEN call.also <> '{}' THEN holdkeeper.also_problem(call.also) END,
             CASE WHEN call.metadata IS NOT NULL THEN holdkeeper.metadata_problem(call.metadata) END);
     ELSIF call.hold_id IS NULL THEN
@@ -75,10 +76,12 @@ BEGIN
     END IF;
     CASE call.op
     WHEN 'settle' THEN RETURN holdkeeper.amount_problem('actual', call.amount);
-    WHEN 'heartbeat', 'release' THEN RETURN NULL;
+    WHEN 'heartbeat', 'release'
+        THEN RETURN CASE WHEN call.amount IS NOT NULL THEN call.op || ' takes no amount.' END;
     WHEN 'progress' THEN RETURN holdkeeper.amount_problem('total', call.amount);
     WHEN 'withdraw' THEN RETURN coalesce(
-        holdkeeper.name_problem('tenant', call.tenant), holdkeeper.name_problem('reference', call.reference));
+        holdkeeper.name_problem('tenant', call.tenant), holdkeeper.name_problem('reference', call.reference),
+        CASE WHEN call.amount IS NOT NULL THEN 'withdraw takes no amount.' END);
     WHEN 'resize' THEN RETURN holdkeeper.amount_problem('amount', call.amount);
     WHEN 'refund' THEN RETURN coalesce(
         holdkeeper.name_problem('reference', call.reference),

@@ -27,7 +27,8 @@ BEGIN
             WHEN number NOT BETWEEN 0.000001 AND 10958 * 86400 THEN  -- which no Unix timestamp of today is
                 'expires must be more than 0 seconds and at most 30 years, or a time with a zone; not a Unix timestamp.'
             END
-        WHEN holdkeeper.to_time(value) IS NULL THEN term || ' must be a time with a time zone.'
+        WHEN holdkeeper.to_time(value) IS NULL THEN format(
+            '%s must be %sa time with a time zone.', term, CASE WHEN term = 'expires' THEN 'a duration, or ' END)
         WHEN holdkeeper.to_time(value) NOT BETWEEN '1970-01-01Z' AND '9000-01-01Z'
             THEN term || ' must be between the years 1970 and 9000.'
     END;

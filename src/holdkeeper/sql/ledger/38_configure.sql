@@ -48,6 +48,13 @@ LANGUAGE sql STABLE AS $$
     FROM gone
 $$;
 
+CREATE OR REPLACE FUNCTION holdkeeper.sync_plan(call jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    call := '{"budgets": {}, "defaults": {}}' || call;
+    RETURN CASE WHEN (call -> 'prune')::boolean THEN holdkeeper.with_pruning(call) ELSE call END;
+END $$;
+
 -- The answer to a `set_budget` that was applied. A budget that is unknown again by now allows nothing.
 CREATE OR REPLACE FUNCTION holdkeeper.balance_once_set(tenant text) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
@@ -71,10 +78,16 @@ LANGUAGE plpgsql AS $$
 DECLARE
     ignored boolean := holdkeeper.admit(client_version);
     plan jsonb := call;
-    answer json;
+    answer json := holdkeeper.refusal_unless_application('change budgets, defaults or credit');
 BEGIN
+    IF answer IS NOT NULL THEN
+        RETURN answer;
+    ELSIF plan -> 'tenant' = 'null' THEN
+        RETURN holdkeeper.refusal('invalid_input', 'tenant is required.');
+    ELSIF plan -> 'prefix' = 'null' THEN
+        RETURN holdkeeper.refusal('invalid_input', 'prefix is required.');
     -- An old snapshot would not see a new budget that counts against what is deleted.
-    IF plan ->> 'op' ^@ 'delete_' AND current_setting('transaction_isolation') <> 'read committed' THEN
+    ELSIF plan ->> 'op' ^@ 'delete_' AND current_setting('transaction_isolation') <> 'read committed' THEN
         RETURN holdkeeper.refusal('invalid_input', 'Deleting needs a transaction at READ COMMITTED.');
     END IF;
     CASE plan ->> 'op'
@@ -85,10 +98,7 @@ BEGIN
     WHEN 'set_default', 'delete_default' THEN
         plan := plan || jsonb_build_object('defaults', jsonb_build_object(plan ->> 'prefix', plan -> 'settings'));
     WHEN 'sync' THEN
-        plan := '{"budgets": {}, "defaults": {}}' || plan;
-        IF (plan -> 'prune')::boolean THEN
-            plan := holdkeeper.with_pruning(plan);
-        END IF;
+        plan := holdkeeper.sync_plan(plan);
     END CASE;
     answer := holdkeeper.run_plan(plan, lock_wait_ms);
     IF plan ->> 'op' = 'set_budget' AND answer ->> 'status' IN ('ok', 'replayed') THEN
@@ -97,15 +107,12 @@ BEGIN
     RETURN answer;
 END $$;
 
--- The same call by its arguments. A client of version 1 makes it, and is told to upgrade.
-CREATE OR REPLACE FUNCTION holdkeeper.set_budget(
-    tenant text, settings jsonb, reference text, actor text, lock_wait_ms integer, not_after double precision,
-    client_version integer DEFAULT 1
-) RETURNS json LANGUAGE plpgsql AS $$
+-- What a sync would change, for roles that may not apply one. Its writes are taken back before it returns.
+CREATE OR REPLACE FUNCTION holdkeeper.try_sync(call json, client_version integer) RETURNS json
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$  -- its client may have gone
 BEGIN
-    RETURN holdkeeper.configure(json_build_object(
-        'op', 'set_budget', 'tenant', tenant, 'settings', settings, 'reference', reference, 'actor', actor,
-        'not_after', not_after), lock_wait_ms, client_version);
+    PERFORM holdkeeper.admit(client_version);
+    RETURN holdkeeper.run_plan(holdkeeper.sync_plan(call::jsonb || '{"op": "sync", "dry_run": true}'), 0);
 END $$;
 
 -- Deletes up to 500 followers that have nothing set on them, and have been idle for their default's `delete_after`.

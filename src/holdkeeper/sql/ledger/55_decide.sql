@@ -20,8 +20,9 @@ DECLARE
     change holdkeeper.change;
     answer json;
 BEGIN
-    IF holdkeeper.has_receipt(call) THEN
-        answer := holdkeeper.answer_if_repeated(call, before, budgets[1], at);
+    IF holdkeeper.has_receipt(call) OR holdkeeper.names_author(call) THEN
+        answer := coalesce(holdkeeper.role_refusal(call), CASE
+            WHEN holdkeeper.has_receipt(call) THEN holdkeeper.answer_if_repeated(call, before, budgets[1], at) END);
         IF answer IS NOT NULL THEN
             RETURN holdkeeper.only_answer(answer);
         END IF;

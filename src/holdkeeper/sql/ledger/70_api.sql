@@ -55,3 +55,18 @@ BEGIN
     FROM json_to_record(coalesce(answer -> 'balance', '{}')) figures(
         cap numeric, spent numeric, held numeric, available numeric, period_start timestamptz, resets_at timestamptz);
 END $$;
+
+-- These two read one hold for a role that may not list them.
+CREATE OR REPLACE FUNCTION holdkeeper.get(id uuid) RETURNS holdkeeper.result
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN json_populate_record(NULL::holdkeeper.result, coalesce(
+        (SELECT holdkeeper.answer('ok', hold, holdkeeper.clock()) FROM holdkeeper.hold WHERE hold.id = get.id),
+        holdkeeper.refusal('unknown_hold', 'There is no such hold.')));
+END $$;
+
+CREATE OR REPLACE FUNCTION holdkeeper.find(tenant text, reference text) RETURNS holdkeeper.result
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN holdkeeper.get((SELECT id FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (reference, tenant)));
+END $$;

@@ -59,3 +59,13 @@ LANGUAGE plpgsql AS $$
 BEGIN
     CALL holdkeeper.commit_result(json_build_object('op', 'release', 'hold_id', hold_id, 'note', reason), result);
 END $$;
+
+CREATE OR REPLACE PROCEDURE holdkeeper.commit_adjust(
+    tenant text, amount numeric, reference text, note text DEFAULT NULL, also text[] DEFAULT '{}',
+    metadata jsonb DEFAULT NULL, INOUT result jsonb DEFAULT NULL
+) LANGUAGE plpgsql AS $$
+BEGIN
+    CALL holdkeeper.commit_result(json_build_object(
+        'op', 'adjust', 'tenant', tenant, 'amount', amount, 'reference', reference, 'note', note, 'also', also,
+        'metadata', metadata), result);
+END $$;
