@@ -13,7 +13,7 @@ from holdkeeper.server import budget_routes, hold_routes, list_routes, openapi
 from holdkeeper.server.access import Access
 from holdkeeper.server.connection import Connection
 from holdkeeper.server.keyring import Keyring
-from holdkeeper.server.problems import Headers, Problem, database_unavailable, overloaded
+from holdkeeper.server.problems import Problem, database_unavailable, overloaded
 from holdkeeper.server.replies import Health, encode
 from holdkeeper.server.routing import Route, Router
 from holdkeeper.server.traffic import HUNG_UP, Traffic
@@ -25,7 +25,7 @@ _MOST_BODY_BYTES = 64 << 10
 _MOST_LOAD_BYTES = 4 << 20
 _REQUEST_BYTES = 2048  # what each weighs beside its body
 
-_JSON = (b"content-type", b"application/json")
+_JSON_HEADERS = b"content-type: application/json\r\n"
 
 
 class _HungUp(Exception):
@@ -61,8 +61,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
         operation, access = "none", None
-        status, code, cause = 200, "ok", None
-        headers: Headers = [_JSON]
+        status, code, cause, headers = 200, "ok", None, _JSON_HEADERS
         try:
             route, segment = self._router.find(scope["method"], scope["raw_path"])
             operation, given = route.operation, dict(scope["headers"])
@@ -80,10 +79,7 @@ class App:
             status, code, headers, reply = problem.status, problem.code, problem.headers, problem.body()
         key_name = access.key.name if access else None
         self._traffic.count(operation, status, code, key_name, cause, time.monotonic() - started)
-        if status != HUNG_UP:
-            headers.append((b"content-length", b"%d" % len(reply)))
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": reply})
+        scope["state"]["connection"].reply(status, headers, reply)
 
     async def _call(self, route: Route, access: Access, scope: Scope, segment: bytes, body: bytes) -> object:
         if route.needs != "any key" and access.key.can not in (route.needs, "manage"):

@@ -3,11 +3,10 @@
 import asyncio
 import enum
 import math
-from http import HTTPStatus
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from holdkeeper.server.problems import Problem, overloaded
 from holdkeeper.server.traffic import Traffic
@@ -18,7 +17,7 @@ _MOST_HEADERS = 100
 _SENDING_SECONDS = 5  # for a whole request to arrive
 _READING_SECONDS = 20  # for a whole reply to be taken
 _IDLE_SECONDS = 75  # more than the 60 s for which load balancers usually keep a connection
-_LINGER_SECONDS = 2  # a socket that is closed while its client is sending is reset, which can lose the reply
+_LINGER_SECONDS = 2  # for the client to close, after the last reply
 
 
 class _Stage(enum.Enum):
@@ -81,8 +80,8 @@ class Connection(HttpToolsProtocol):
         return b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, kept)
 
     def on_message_begin(self) -> None:
-        if self._stage is _Stage.ANSWERING:
-            # Pipelined requests would queue without limit. HTTP lets a server answer the first and then close.
+        if self._stage is _Stage.ANSWERING or self.flow.write_paused:
+            # Pipelined requests, or their replies, would queue without limit. HTTP lets a server close after the first.
             raise _bad_request()
         self._stage, self._seconds_left = _Stage.RECEIVING, _SENDING_SECONDS
         super().on_message_begin()
@@ -112,12 +111,30 @@ class Connection(HttpToolsProtocol):
             self._seconds_left = _IDLE_SECONDS
         super().on_message_complete()
 
-    def on_response_complete(self) -> None:
+    def reply(self, status: int, headers: bytes, body: bytes) -> None:
+        """In place of ASGI's `send`, which writes the head and the body apart, and so makes a hold a fifth slower."""
+        cycle = self.cycle
+        if cycle.disconnected:
+            return
+        cycle.response_started = cycle.response_complete = True
         if self._stage is _Stage.ANSWERING:
             self._seconds_left = _IDLE_SECONDS
         self._stage = _Stage.ANSWERED
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
+        if self.transport.is_closing():
+            return
+        is_last = not cycle.keep_alive or cycle.waiting_for_100_continue  # its body may or may not follow
+        head = self._head(status, headers, len(body), is_last=is_last)
+        self.transport.write(head if cycle.scope["method"] == "HEAD" else head + body)
+        self.flow.resume_reading()
+        if is_last:
+            self._end()
+
+    def _head(self, status: int, headers: bytes, length: int, *, is_last: bool) -> bytes:
+        for header in self.server_state.default_headers:  # the date
+            headers += b"%s: %s\r\n" % header
+        if is_last:
+            headers += b"connection: close\r\n"
+        return b"%s%scontent-length: %d\r\n\r\n" % (STATUS_LINE[status], headers, length)
 
     def _count_second(self) -> None:
         """Counting, rather than reading a clock, spares the clients when it is this process that was held up."""
@@ -143,16 +160,16 @@ class Connection(HttpToolsProtocol):
             self.cycle.message_event.set()
         if self._stage is _Stage.RECEIVING and not self.transport.is_closing():
             self._traffic.count("none", problem.status, problem.code, None, None, 0)
-            self.transport.write(_closing_reply(problem))
+            body = problem.body()
+            self.transport.write(self._head(problem.status, problem.headers, len(body), is_last=True) + body)
+        self._end()
+
+    def _end(self) -> None:
+        """Leave it to the client to close first. Closing while it is still sending could lose the reply."""
+        self._is_ignoring_input, self._stage = True, _Stage.ANSWERED
+        self._seconds_left = _READING_SECONDS if self.transport.get_write_buffer_size() else _LINGER_SECONDS
+        if not self.transport.is_closing():
             self.transport.write_eof()
-        self._stage, self._seconds_left = _Stage.ANSWERED, _LINGER_SECONDS
-
-
-def _closing_reply(problem: Problem) -> bytes:
-    body = problem.body()
-    headers = [*problem.headers, (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
-    status_line = f"HTTP/1.1 {problem.status} {HTTPStatus(problem.status).phrase}\r\n".encode()
-    return b"".join([status_line, *(b"%s: %s\r\n" % header for header in headers), b"\r\n", body])
 
 
 def _bad_request() -> Problem:

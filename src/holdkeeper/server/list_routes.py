@@ -124,6 +124,12 @@ def _shown_entry(entry: model.Entry, scope: Scope, outside_holds: set[UUID]) -> 
     return cast(Entry, shown)
 
 
+def _report_prefixes(scope: Scope, within: str) -> list[str] | None:
+    """A report with no prefixes can answer more about pruned time."""
+    prefixes = scope.prefixes(within)
+    return None if prefixes == [""] else prefixes
+
+
 @routes.add("GET", "/v1/spend", "read", "unknown_tenant")
 async def spend(
     access: Keyed,
@@ -137,7 +143,7 @@ async def spend(
 ) -> Page[Spend]:
     """What was charged from the day `first` to the day `last`."""
     access.scope.require(budget)
-    report = finance.spend(first, last, by, budget, prefix=access.scope.prefixes(prefix))
+    report = finance.spend(first, last, by, budget, prefix=_report_prefixes(access.scope, prefix))
     rows = await access.readers.run(listing.part_of, report, "key", after, limit + 1)
     return _page(rows, limit, attrgetter("key"))
 
@@ -154,6 +160,6 @@ async def credits(
 ) -> Page[Credits]:
     """What became of prepaid credit from the day `first` to the day `last`, by category."""
     access.scope.require(tenant)
-    report = finance.credits(first, last, tenant, prefix=access.scope.prefixes(prefix))
+    report = finance.credits(first, last, tenant, prefix=_report_prefixes(access.scope, prefix))
     rows = await access.readers.run(listing.part_of, report, "category", after, limit + 1)
     return _page(rows, limit, attrgetter("category"))

@@ -49,9 +49,7 @@ CODES: dict[Code, tuple[int, str]] = {
     "unavailable": (503, "The outcome is unknown. Repeat the request as it was."),
 }
 
-Headers: TypeAlias = list[tuple[bytes, bytes]]
-
-_HEADERS_BY_STATUS: dict[int, Headers] = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_HEADERS_BY_STATUS = {401: "www-authenticate: Bearer\r\n", 503: "retry-after: 1\r\n"}
 
 
 class Problem(Exception):
@@ -61,7 +59,7 @@ class Problem(Exception):
         super().__init__(detail)
         self.code = code
         self.status = CODES[code][0]
-        self.headers = [(b"content-type", MEDIA_TYPE.encode()), *_HEADERS_BY_STATUS.get(self.status, ())]
+        self.headers = f"content-type: {MEDIA_TYPE}\r\n{_HEADERS_BY_STATUS.get(self.status, '')}".encode()
         self._figures = figures
 
     def body(self) -> bytes:

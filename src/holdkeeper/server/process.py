@@ -65,7 +65,9 @@ class Server:
             address=f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}",
             metrics_address=endpoints.serve(metrics_address(), self._problem, DEFAULT_METRICS_ADDRESS),
         )
-        gc.freeze()  # what the imports made would otherwise lengthen every full collection
+        # By default the collector runs several times in each batch of requests, and goes through all the imports.
+        gc.freeze()
+        gc.set_threshold(20_000)
         reading = asyncio.create_task(self._keyring.keep_reading())
         serving = asyncio.create_task(server.serve([listener]))
         while not serving.done():

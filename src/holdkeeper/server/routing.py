@@ -98,5 +98,5 @@ class Router:
         if route := methods.get("GET" if method == "HEAD" else method):
             return route, segment
         problem = Problem("method_not_allowed", f"This path takes {', '.join(methods)}.")
-        problem.headers.append((b"allow", ", ".join(methods).encode()))
+        problem.headers += f"allow: {', '.join(methods)}\r\n".encode()
         raise problem
