@@ -1,6 +1,9 @@
 """`holdkeeper serve` as a real process, and clients for it."""
 
+import http.client
+import json
 import secrets
+import socket
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -71,3 +74,23 @@ def every_item(client, path, **query):
 def reservation(tenant, amount=1, reference=None, **more):
     """The body of a reserve."""
     return {"tenant": tenant, "amount": amount, "ttl": 600, "reference": reference or secrets.token_hex(8)} | more
+
+
+def raw_request(method, path, key, body=b"", *headers):
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    lines = [f"{method} {path} HTTP/1.1", "Host: test", f"Authorization: Bearer {key}", f"Content-Length: {len(body)}"]
+    return "\r\n".join([*lines, *headers, "", ""]).encode() + body
+
+
+def send(port, data=b""):
+    """Connect and send these bytes. Closing the socket that it returns is a hang-up."""
+    connection = socket.create_connection(("127.0.0.1", port), timeout=60)
+    connection.sendall(data)
+    return connection
+
+
+def receive(connection):
+    """The next reply on a socket, as httpx would give it."""
+    with http.client.HTTPResponse(connection) as reply:
+        reply.begin()
+        return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
