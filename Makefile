@@ -19,6 +19,7 @@ HAS_POSTGRES := $(VENV)/bin/python -c 'from holdkeeper.local.binaries import sys
 # Between them, these use every dependency.
 LOWEST_TESTS := tests/cli/test_start.py tests/daemon/test_logs.py tests/daemon/test_metrics.py tests/policy/test_runner.py \
 	tests/client/test_outages.py \
+	tests/server/test_keys_and_routes.py tests/server/test_limits.py \
 	tests/llm/test_replies.py tests/llm/test_metered_client.py::test_a_client_needs_no_sdk \
 	tests/audit/test_verify.py::test_a_progress_bar_shows_on_a_terminal_and_nowhere_else \
 	tests/cli/test_ledger_commands.py::test_budget_set_mirrors_the_python_call \
@@ -35,10 +36,11 @@ demo: postgres
 test: $(VENV)/.dev $(VENV)-litellm/.installed postgres
 	$(VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
-# The oldest release of each dependency that pyproject.toml allows. Where psutil's has no wheel, the oldest that has.
+# The oldest release of each dependency that pyproject.toml allows. Where a compiled one has no wheel, the oldest that has.
 test-lowest: postgres
 	@$(PYTHON) -m venv --clear --without-pip $(VENV)-lowest
-	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --only-binary psutil --editable '.[llm,ui]'
+	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct \
+		--only-binary psutil,httptools,uvloop,pydantic-core --editable '.[llm,server,ui]'
 	$(UV) pip install --quiet --python $(VENV)-lowest --group test
 	$(VENV)-lowest/bin/python -m pytest --numprocesses $(WORKERS) $(LOWEST_TESTS) $(ARGS)
 

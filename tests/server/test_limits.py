@@ -47,6 +47,8 @@ def test_a_body_can_have_64_kib_and_no_more(api, tenant):
         pytest.param(b"\x16\x03\x01", b"x", 400, id="TLS"),
         pytest.param("GET /é HTTP/1.1\r\n\r\n".encode(), b"x", 400, id="not ASCII"),
         pytest.param(b"CONNECT test:1 HTTP/1.1\r\n\r\n", b"x", 400, id="CONNECT"),
+        pytest.param(CHUNKED + b"0\r\n", b"a:\r\n", 431, id="trailers"),
+        pytest.param(HEALTH + b"Content-Length: " + b"0" * 5000 + b"70000\r\n\r\n", b"x", 413, id="long length"),
         pytest.param(CHUNKED, b"x", 400, id="broken chunk"),
         pytest.param(b"", HEALTH + b"\r\n", 200, id="pipelined"),
     ],
@@ -94,6 +96,11 @@ def test_an_offer_of_http_2_is_passed_over_and_its_body_is_read(site, tenant):
         for _ in range(2):
             client.sendall(raw_request("POST", "/v1/holds", site.key(), reservation(tenant), *offer))
             assert answer(receive(client))["state"] == "held"
+
+
+def test_a_trailer_is_no_header(site):
+    with send(site.server.port, CHUNKED + f"0\r\nAuthorization: Bearer {site.key()}\r\n\r\n".encode()) as client:
+        answer(receive(client), 401, "unauthorized")
 
 
 def test_a_flood_gets_503s_at_once_and_costs_still_pass(site, api, tenant, prefix):

@@ -153,7 +153,12 @@ def test_sigterm_answers_what_is_in_flight_and_sends_or_logs_what_is_kept(site, 
     kept, in_flight = (ledger.reserve(brief, 5, ttl=600).id for _ in range(2))
     adjustment = {"tenant": stuck, "amount": 4, "reference": "call", "note": "private", "metadata": {"private": 1}}
 
-    with Server(site.url) as server, locked(site.url, stuck):
+    # Nor does a client keep the server from ending by not reading its reply, which is more than sockets can buffer.
+    for _ in range(100):
+        ledger.adjust(stuck, "0.01", note="\x01" * 16_000)
+    statement = raw_request("GET", f"/v1/statement?tenant={stuck}", key)
+
+    with Server(site.url) as server, send(server.port, statement), locked(site.url, stuck):
         with locked(site.url, brief):
             requests = [(f"/v1/holds/{kept}/settle", {"actual": 1}), ("/v1/adjustments", adjustment)]
             for client in [send(server.port, raw_request("POST", path, key, body)) for path, body in requests]:
@@ -173,7 +178,7 @@ def test_sigterm_answers_what_is_in_flight_and_sends_or_logs_what_is_kept(site, 
     [call] = [line.partition("To repeat it: ")[2] for line in given_up]
     eval(call, {"ledger": ledger})
     assert answer(site.client().post("/v1/adjustments", json=adjustment))["replayed"]
-    assert figures(ledger, stuck) == (4, 0, 96)
+    assert figures(ledger, stuck) == (5, 0, 95)
 
 
 def is_refused(port):

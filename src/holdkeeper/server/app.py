@@ -111,7 +111,7 @@ class App:
 
 async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
     body = b""
-    if int(headers.get(b"content-length", b"0")) <= _MOST_BODY_BYTES:
+    if float(headers.get(b"content-length", b"0")) <= _MOST_BODY_BYTES:  # int() refuses thousands of leading zeros
         while (message := await receive())["type"] == "http.request":
             body += bytes(message["body"])
             if len(body) > _MOST_BODY_BYTES:

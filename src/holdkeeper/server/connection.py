@@ -89,7 +89,8 @@ class Connection(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= _MOST_HEADERS:
             raise _head_too_large()
-        super().on_header(name, value)
+        if not self.cycle or self.cycle.scope is not self.scope:  # or it is a trailer, which must not pass for a header
+            super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

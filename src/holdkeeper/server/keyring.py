@@ -21,7 +21,7 @@ _TRUSTED_SECONDS = 5  # a revocation must bite within this
 _MOST_WAITING = 1000
 _MOST_KNOWN_WRONG = 10_000
 
-_secret_in = re.compile(rf"(?i:bearer) +({SECRET_PREFIX}[0-9a-f]{{64}})".encode()).fullmatch
+_secret_in = re.compile(rf"(?i:bearer) +({SECRET_PREFIX}[0-9a-f]{{64}}) *".encode()).fullmatch
 
 
 class Keyring:

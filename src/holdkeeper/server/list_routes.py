@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 from uuid import UUID
 
 from fastapi import Query
 
-from holdkeeper import model
-from holdkeeper.model import Budget, Credits, Grant, Hold, Spend
+from holdkeeper.model import Budget, Credits, Entry, Grant, Hold, Spend
 from holdkeeper.policy.selection import Selection, cursor_after
 from holdkeeper.reports import finance, listing
 from holdkeeper.server.access import Keyed
 from holdkeeper.server.fields import Day, Limit, Name
 from holdkeeper.server.problems import Problem
-from holdkeeper.server.replies import Default, Entry, Event, Page
+from holdkeeper.server.replies import Default, Event, Page
 from holdkeeper.server.routing import Routes
 from holdkeeper.server.scope import Scope
 
@@ -102,7 +101,10 @@ async def statement(
     after: After = None,
     limit: Limit = _PAGE,
 ) -> Page[Entry]:
-    """Each charge, refund, adjustment, grant and expiry that touched a budget."""
+    """Each charge, refund, adjustment, grant and expiry that touched a budget.
+
+    Of an entry whose tenant is outside the key's prefixes, only the time and the figures are shown.
+    """
     access.scope.require(tenant)
     report = finance.statement(tenant, first, last, after=after, limit=limit + 1, newest_first=newest_first)
     entries = await access.readers.run(report.fetch)
@@ -114,14 +116,14 @@ async def statement(
     return _page(entries, limit, attrgetter("cursor"), lambda entry: _shown_entry(entry, access.scope, outside))
 
 
-def _shown_entry(entry: model.Entry, scope: Scope, outside_holds: set[UUID]) -> Entry:
+def _shown_entry(entry: Entry, scope: Scope, outside_holds: set[UUID]) -> dict[str, Any]:
     """An outside member's charge moves this budget's own figures, so without it the statement would not add up."""
     shown = {name: getattr(entry, name) for name in finance.STATEMENT_COLUMNS}
     if entry.tenant not in scope:
         shown |= {"tenant": None, "hold_id": None, "reference": None, "note": None, "metadata": {}}
     elif entry.hold_id in outside_holds:
         shown["hold_id"] = None
-    return cast(Entry, shown)
+    return shown
 
 
 def _report_prefixes(scope: Scope, within: str) -> list[str] | None:

@@ -11,7 +11,6 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
 
-from holdkeeper.model import Balance, Hold
 from holdkeeper.server import replies
 from holdkeeper.server.problems import CODES, MEDIA_TYPE, Code
 from holdkeeper.server.routing import Route
@@ -54,8 +53,13 @@ def describe(routes: Sequence[Route]) -> Json:
     schemas = document["components"]["schemas"]
     del schemas["HTTPValidationError"], schemas["ValidationError"]
     schemas["Problem"] = TypeAdapter(replies.Problem).json_schema(mode="serialization")
-    for value in (Hold, Balance):  # a field with a default in Python is in every reply all the same
-        schemas[value.__name__]["required"] = list(value.__dataclass_fields__)
+    for name, schema in schemas.items():  # some generators name a type by its title, and each page's is "Page"
+        schema["title"] = name
+    entry = schemas["Entry"]["properties"]
+    del entry["cursor"]  # its page has one
+    entry["tenant"]["type"] = entry["reference"]["type"] = ["string", "null"]  # outside the key's prefixes
+    for name in ("Hold", "Balance", "Entry"):  # a field with a default in Python is in every reply all the same
+        schemas[name]["required"] = list(schemas[name]["properties"])
     for route in routes:
         _complete(document["paths"][route.path][route.method.lower()], route, schemas)
     return document

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, fields, is_dataclass
-from datetime import date, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 from uuid import UUID
@@ -49,22 +49,6 @@ class Settings(TypedDict, total=False):
 class Default(TypedDict):
     prefix: str
     settings: Settings
-
-
-class Entry(TypedDict):
-    """A line of a statement. If its tenant is outside the key's prefixes, only its time and its figures are shown."""
-
-    at: datetime
-    day: date
-    kind: Literal["charge", "refund", "adjustment", "grant", "expiry"]
-    amount: Decimal
-    balance: Decimal | None
-    tenant: str | None
-    hold_id: UUID | None
-    reference: str | None
-    note: str | None
-    category: str | None
-    metadata: dict[str, Any]
 
 
 class Event(TypedDict):
