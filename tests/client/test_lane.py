@@ -8,6 +8,7 @@ from support import wait_until
 
 from holdkeeper.client.lane import CROWD, Lane
 from holdkeeper.client.tickets import Ticket
+from holdkeeper.db import threads
 
 
 @pytest.fixture
@@ -68,3 +69,38 @@ def test_a_crowd_goes_beside_a_batch_in_flight_but_no_call_overtakes_one_on_its_
     rest, rest_answered = sent.get(timeout=60)
     rest_answered.set()
     assert rest == ["first", *crowd, "last"]
+
+
+def test_no_call_overtakes_one_on_its_hold_when_a_call_between_them_has_failed(lane, sent):
+    first_answered = send_one_after(lane, sent, ["acme:1", "other:2"])
+    crowd = [str(number) for number in range(CROWD - 2)]
+    cancelled = Ticket({"op": "resize", "hold_id": "job"})
+    cancelled.is_done, cancelled.error = True, Exception("The call was withdrawn.")
+    put(lane, [*crowd, "job"])
+    lane.put(cancelled)
+    _, beside_answered = sent.get(timeout=60)
+    put(lane, ["job"])
+    first_answered.set()
+    wait_until(lambda: not lane._workers[0].by_hold.get("first"))
+    assert not lane._can_take(1) and len(lane.tickets) == 1
+
+    beside_answered.set()
+    rest, rest_answered = sent.get(timeout=60)
+    rest_answered.set()
+    assert rest == ["job"]
+
+
+def test_a_crowd_is_sent_though_the_second_thread_cannot_be_started(lane, sent, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    answered = send_one_after(lane, sent, ["acme:1", "other:2"])
+    monkeypatch.setattr(threads, "start_thread", refuse)
+    put(lane, crowd := [str(number) for number in range(4 * CROWD)])
+    arrived = []
+    while len(arrived) < len(crowd):
+        answered.set()
+        batch, answered = sent.get(timeout=10)
+        arrived += batch
+    answered.set()
+    assert arrived == crowd

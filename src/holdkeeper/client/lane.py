@@ -36,9 +36,12 @@ def take_batch(tickets: deque[Ticket], most: int = MOST_IN_BATCH, in_flight: Map
 
 
 def _would_overtake(ticket: Ticket, in_flight: Mapping[str, Ticket]) -> bool:
-    """The calls on one hold keep their order, as when a release follows a settle that was cancelled."""
+    """The calls on one hold keep their order, as when a release follows a settle that was cancelled.
+
+    Only an answer to the last shows that those before it are over, since it can fail without being sent.
+    """
     earlier = in_flight.get(ticket.call.get("hold_id", ""))
-    return earlier is not None and not earlier.is_done
+    return earlier is not None and not earlier.result
 
 
 class Lane:
@@ -58,12 +61,16 @@ class Lane:
         self.tickets.append(ticket)
         self._workers[0].wake()
         if self._splits and len(self.tickets) == CROWD:
-            self._workers[-1].wake()
+            self._wake_second()
 
     def close(self) -> None:
         """End the threads as soon as they are idle. A ticket that comes later is still sent."""
         for worker in self._workers:
             worker.close()
+
+    def _wake_second(self) -> None:
+        with suppress(RuntimeError):  # with no thread to be had, the first worker sends them all
+            self._workers[-1].wake()
 
     def _in_flight(self) -> Mapping[str, Ticket]:
         """For a worker that has no batch itself."""
@@ -85,7 +92,7 @@ class Lane:
             batch = take_batch(self.tickets, min(share, self._most_in_batch), self._in_flight())
             worker.by_hold = {ticket.call["hold_id"]: ticket for ticket in batch if "hold_id" in ticket.call}
         if self._splits and len(self.tickets) >= CROWD:
-            self._workers[-1].wake()
+            self._wake_second()
         unanswered: list[Ticket] = []
         try:
             unanswered = worker.send(batch)
