@@ -12,7 +12,7 @@ from psycopg import errors, sql
 
 from holdkeeper.db.repair import Part, missing_parts, rehearse
 from holdkeeper.db.scripts import Scripts
-from holdkeeper.db.session import Connection
+from holdkeeper.db.session import Connection, Session
 from holdkeeper.errors import Unavailable
 
 _LOCK_KEY = int.from_bytes(b"hk index")
@@ -37,12 +37,12 @@ def slow_indexes(connection: Connection, scripts: Scripts) -> list[Part]:
     return [part for part in missing if part.kind == "index" and part.relation in large]
 
 
-def build_indexes(connection: Connection, lock_holder: Connection, indexes: list[Part], owner: str | None) -> None:
+def build_indexes(session: Session, lock_holder: Connection, indexes: list[Part], owner: str | None) -> None:
     """A build cannot be in a transaction, so a second connection holds the lock by which nodes take turns."""
-    settings = {"statement_timeout": "0", "lock_timeout": _LONGEST_WAIT}
+    connection, settings = session.connection, {"statement_timeout": "0", "lock_timeout": _LONGEST_WAIT}
     if owner and connection.execute("SELECT WHERE NOT pg_has_role(%s, 'USAGE')", [owner]).rowcount:
         settings["role"] = owner
-    with _turn_to_build(lock_holder), _session_settings(connection, settings):
+    with _turn_to_build(lock_holder), _session_settings(session, settings):
         for index in indexes:
             try:
                 _build(connection, index)
@@ -77,9 +77,9 @@ def _turn_to_build(connection: Connection) -> Iterator[None]:
 
 
 @contextmanager
-def _session_settings(connection: Connection, settings: Mapping[str, str]) -> Iterator[None]:
-    # A pooler makes up its own process id, and would pass these settings on to its other clients.
-    if connection.execute("SELECT WHERE pg_backend_pid() <> %s", [connection.info.backend_pid]).rowcount:
+def _session_settings(session: Session, settings: Mapping[str, str]) -> Iterator[None]:
+    connection = session.connection
+    if not session.is_direct():  # a pooler would pass these settings on to its other clients
         yield
         return
     for name, value in settings.items():

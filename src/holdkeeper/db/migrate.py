@@ -18,7 +18,7 @@ from holdkeeper.db.indexes import build_indexes, slow_indexes
 from holdkeeper.db.repair import data_gone, present_parts, rehearse, repair_tables
 from holdkeeper.db.roles import RoleChanges
 from holdkeeper.db.scripts import Scripts
-from holdkeeper.db.session import Connection
+from holdkeeper.db.session import Connection, Session
 from holdkeeper.db.survey import Installation, check_gateway_columns, survey
 from holdkeeper.errors import SchemaError, Unavailable
 
@@ -50,11 +50,11 @@ def migrate(
     roles = RoleChanges(revoke, app=grant_app, daemon=grant_daemon, spender=grant_spender, reader=grant_reader)
     # An outage shows within the usual time; the migration itself may take long.
     database.rows("SELECT 1", needs="nothing")
-    with database.connection(_MOST_SECONDS, "nothing") as connection:
-        has_built_indexes = False
+    with database.session(time.monotonic() + _MOST_SECONDS, "nothing", is_extra=True) as session:
+        connection, has_built_indexes = session.connection, False
         for _ in range(_ATTEMPTS):
             try:
-                has_built_indexes |= _prepare(database, connection)
+                has_built_indexes |= _prepare(database, session)
                 with _transaction(connection) as found:
                     report = _migrate(connection, found, roles)
                 return replace(report, changed=True) if has_built_indexes else report
@@ -89,8 +89,9 @@ def _transaction(connection: Connection) -> Iterator[Installation]:
         yield found
 
 
-def _prepare(database: Database, connection: Connection) -> bool:
+def _prepare(database: Database, session: Session) -> bool:
     """Make what changes no behaviour, and so can stay if the migration then fails. True if that included indexes."""
+    connection = session.connection
     with _transaction(connection) as found:
         scripts = Scripts(found.kind, found.host_schema)
         if not 0 < found.version <= schema.VERSION or _is_up_to_date(connection, found, scripts):
@@ -99,7 +100,7 @@ def _prepare(database: Database, connection: Connection) -> bool:
         indexes = slow_indexes(connection, scripts)
     if indexes:
         with database.connection(_MOST_SECONDS, "nothing") as lock_holder:
-            build_indexes(connection, lock_holder, indexes, found.owner)
+            build_indexes(session, lock_holder, indexes, found.owner)
     return bool(indexes)
 
 

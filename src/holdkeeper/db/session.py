@@ -43,7 +43,7 @@ _LIMIT_LOCK_WAIT = "SET LOCAL lock_timeout = '2s'; "
 _CHECK = f"""
     SELECT current_setting('transaction_isolation') = 'read committed'
            AND current_setting('client_min_messages') <> 'error',
-           extract(epoch FROM clock_timestamp())::float8, pg_backend_pid(), *
+           extract(epoch FROM clock_timestamp())::float8, *
     FROM ({schema.INSTALLATION_QUERY}) installed"""
 _OVERRIDE_DEFAULTS = (
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL client_min_messages = warning; "
@@ -65,12 +65,20 @@ class Session:
         self.has_good_defaults = True
         self.checked_at = -math.inf
         self._server_clock_offset = 0.0
+        self._is_direct: bool | None = None
         self._is_prepared: bool | None = None  # None until it has been tried
         connection.add_notice_handler(self._on_notice)
 
     @property
     def is_reusable(self) -> bool:
         return not self.failure and self.connection.pgconn.transaction_status == TransactionStatus.IDLE
+
+    def is_direct(self) -> bool:
+        """False through a pooler, which gives itself away by making up the process id that it tells its clients."""
+        if self._is_direct is None:
+            backend = self.connection.execute("SELECT pg_backend_pid()").fetchone()
+            self._is_direct = backend == (self.connection.pgconn.backend_pid,)
+        return self._is_direct
 
     def _on_notice(self, notice: psycopg.errors.Diagnostic) -> None:
         # PostgreSQL reports such a commit as a success, though a failover would lose it.
@@ -99,13 +107,12 @@ class Session:
             [checked] = self._fetch_last(_LIMIT_LOCK_WAIT + _CHECK, None, tuple_row)
         except psycopg.errors.UndefinedTable:
             raise SchemaError(NOT_MIGRATED) from None
-        self.has_good_defaults, server_now, backend_pid, self.kind, *versions = checked
+        self.has_good_defaults, server_now, self.kind, *versions = checked
         schema.check_version(*versions)
         self.checked_at = time.monotonic()
         self._server_clock_offset = server_now - self.checked_at
-        # Only on a direct connection, since a pooler could send the next call to another backend. A pooler gives itself
-        # away by making up the process id that it tells its clients.
-        if self._is_prepared is None and self.kind == "ledger" and backend_pid == self.connection.pgconn.backend_pid:
+        # Only on a direct connection, since a pooler could send the next call to another backend.
+        if self._is_prepared is None and self.kind == "ledger" and self.is_direct():
             self.connection.pgconn.send_prepare(_PREPARED, _SUBMIT)
             reply = self._await_reply(None)
             self._is_prepared = reply is not None and reply.status == ExecStatus.COMMAND_OK
