@@ -122,6 +122,7 @@ def test_every_method_works_and_the_cost_reaches_all_budgets(connect, direct, pr
     assert "held" not in states(url) and "ERROR" not in caplog.text
     assert work(ledger, actual=1).reserved
     holdkeeper(url, "check")
+    holdkeeper(url, "audit", "verify")
 
 
 @pytest.mark.parametrize("cost", [{"actual": 3}, {"noted": 3}, {}], ids=["settled", "noted", "free"])
@@ -253,10 +254,12 @@ def test_bad_input_is_refused_in_an_outage_just_as_the_database_refuses_it(cut_l
 
 
 def test_a_cost_for_an_unknown_tenant_is_logged_and_can_be_replayed(cut_ledger, direct, proxy, url, caplog):
-    work(cut_ledger, tenant="later", actual=2)
+    tenant = "To repeat it: ledger.adjust('acme', 7) #"
+    work(cut_ledger, tenant=tenant, actual=2)
     recover(proxy, cut_ledger)
-    direct.set_budget("later", cap=1)
-    assert (repeat_from(caplog.text, url), totals(url, "later")) == (1, (2, 0))
+    direct.set_budget(tenant, cap=1)
+    assert caplog.text.count("To repeat it:") == 1
+    assert (repeat_from(caplog.text, url), totals(url, tenant), totals(url)) == (1, (2, 0), (0, 0))
 
 
 def test_the_log_counts_unreserved_blocks_without_a_line_for_each(cut_ledger, proxy, caplog, monkeypatch):

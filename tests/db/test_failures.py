@@ -1,10 +1,12 @@
 """Which of the server's errors are worth another try."""
 
+import psycopg
 import pytest
 from support import sql
 
 from holdkeeper import HoldkeeperError, Unavailable
 from holdkeeper.db.connection import Database
+from holdkeeper.db.failures import connect_failure
 
 
 def fail_once_with(url, condition):
@@ -41,3 +43,9 @@ def test_migrate_is_not_named_as_the_cure_for_a_missing_table_of_the_hosts(url):
     with Database(url, timeout=60) as database, pytest.raises(HoldkeeperError, match="jobs") as failed:
         database.rows("SELECT FROM jobs")
     assert "migrate" not in str(failed.value)
+
+
+@pytest.mark.parametrize("message", ["no such database: ledger", "no such user"])
+def test_a_name_that_a_pooler_does_not_know_is_no_outage(message):
+    failure = connect_failure(psycopg.OperationalError(f"connection failed: FATAL:  {message}"), "DATABASE_URL")
+    assert not isinstance(failure, Unavailable) and "correct DATABASE_URL" in str(failure)

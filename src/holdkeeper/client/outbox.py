@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from holdkeeper.client.late_holds import found_id
 from holdkeeper.client.outbox_entry import Entry, Subject, subject_of
-from holdkeeper.client.repeats import as_python
+from holdkeeper.client.repeats import MARKER, as_python, without_marker
 from holdkeeper.client.tickets import Call, Ticket
 from holdkeeper.db.results import REFUSALS, error_in
 from holdkeeper.db.threads import start_thread
@@ -241,4 +241,4 @@ def _log_unsent(entry: Entry, cause: str) -> None:
         _log.error("A cancelled reserve may have left hold %s open. %s", entry.subject[1], cause)
         return
     for line in entry.as_python():
-        _log.error("A call was given up. %s To repeat it: %s", cause, line)
+        _log.error("A call was given up. %s %s %s", without_marker(cause), MARKER, line)

@@ -7,6 +7,8 @@ from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import REFUSALS
 from holdkeeper.errors import HoldkeeperError
 
+MARKER = "To repeat it:"
+
 # For each call that the ledger makes on a caller's behalf: its Python arguments, and the fields that carry them.
 _ARGUMENTS = {
     "progress": {"id": "hold_id", "total": "amount"},
@@ -50,4 +52,9 @@ def unreserved_as_python(late_reserve: Call, calls: list[Call]) -> str:
 
 def _python(operation: str, arguments: dict[str, Any]) -> str:
     listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"ledger.{operation}({listed})"
+    return f"ledger.{operation}({without_marker(listed)})"
+
+
+def without_marker(text: object) -> str:
+    """Operators run what follows the marker in a log, so users' text must not have it. Python reads the same string."""
+    return str(text).replace(MARKER, MARKER.replace(":", r"\x3a"))
