@@ -7,7 +7,7 @@ from decimal import Decimal
 import anyio
 import pytest
 from support import Proxy, sql, wait_until
-from support.clients import locked, totals, until, waiters
+from support.clients import locked, outage_is_over, totals, until, waiters
 from support.databases import with_ports
 from support.holds import states
 
@@ -223,6 +223,7 @@ def test_cancelling_the_repeat_of_a_block_withdraws_the_hold_of_its_first_attemp
         await cancel(task := await begin(take(ledger, "hold")))
         await ends_cancelled(task)
         proxy.heal()
+        await until(lambda: outage_is_over(ledger))
         await take(ledger, "hold")
 
     run(scenario, proxy.url, timeout=1.5)

@@ -112,7 +112,7 @@ class Engine:
     def answer_async(self, request: Request) -> Awaitable[Any]:
         if isinstance(request, Change):
             if self.outages.silence and (error := self._error_in_outage(request)):
-                return _raise_async(error)
+                return self._fail_async(request, error)
             return self._reserve_async(request) if _may_reuse_reference(request.call) else self._change_async(request)
         return self._query_async(request) if isinstance(request, Query) else _work_async(request)
 
@@ -162,6 +162,15 @@ class Engine:
         change.unconfirmed = ticket.unconfirmed
         return ticket.wait()
 
+    async def _fail_async(self, change: Change, error: Exception) -> None:
+        try:
+            await asyncio.sleep(0)  # or a caller that retries at once would keep every other task from running
+        except asyncio.CancelledError:
+            if change.unconfirmed:  # it repeats an attempt that may have taken a hold
+                self._abandon(self._ticket(change))
+            raise
+        raise error
+
     async def _reserve_async(self, change: Change) -> Result:
         reference = reference_of(change.call)
         if reference in self._awaited_references:
@@ -208,11 +217,6 @@ async def _work_async(task: Task) -> Any:
     except asyncio.CancelledError:
         task.abandon()
         raise
-
-
-async def _raise_async(error: Exception) -> None:
-    await asyncio.sleep(0)  # or a caller that retries at once would keep every other task from running
-    raise error
 
 
 def _still_withdrawing() -> Unavailable:

@@ -187,6 +187,8 @@ class Outbox:
             self._changed.notify_all()
             if entry.calls:
                 self._line_up(entry)  # at the back, so that a call that always fails delays no other
+                if not error and not entry.late_reserve:  # but no backlog keeps a hold open between two of its calls
+                    self._waiting.move_to_end(entry.subject, last=False)
                 return
             del self._entries[entry.subject]
             self._bytes -= entry.size
