@@ -1,11 +1,9 @@
 """Turn every form of reconciler into something that can be sent to a worker."""
 
-import importlib
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Protocol, TypeAlias
@@ -16,6 +14,7 @@ from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Decision, Hold
+from holdkeeper.policy.portable import identity, import_reconciler
 from holdkeeper.policy.sql_policy import SqlPolicy
 from holdkeeper.values import printable
 
@@ -55,16 +54,16 @@ def prepare(reconciler: Reconciler, database: Database, timeout: float) -> Polic
             name = os.fspath(reconciler)
             if "/" in name or name.partition(":")[0].endswith(".py"):
                 raise InvalidInput(f"The reconciler {name!r} must be 'package.module:name', or a path ending in .sql.")
-            loader = partial(_import, name)
+            loader = partial(import_reconciler, name)
         # A module's function is sent, not its name: a worker's __main__ is not the caller's.
         case ModuleType():
-            name, loader = reconciler.__name__, partial(_same, getattr(reconciler, "decide", None))
+            name, loader = reconciler.__name__, partial(identity, getattr(reconciler, "decide", None))
         case (ModuleType() as module, str(attribute)):
-            name, loader = f"{module.__name__}:{attribute}", partial(_same, getattr(module, attribute, None))
+            name, loader = f"{module.__name__}:{attribute}", partial(identity, getattr(module, attribute, None))
         case _:
             function = reconciler.func if isinstance(reconciler, partial) else reconciler
             named = function if hasattr(function, "__qualname__") else type(function)
-            name, loader = f"{named.__module__}:{named.__qualname__}", partial(_same, reconciler)
+            name, loader = f"{named.__module__}:{named.__qualname__}", partial(identity, reconciler)
     try:
         return Policy(printable(name), cloudpickle.dumps(loader), timeout)
     except Exception as error:
@@ -79,12 +78,3 @@ def _read_sql(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidInput(f"The SQL policy cannot be read ({error}); give the path of a UTF-8 file.") from None
-
-
-def _import(name: str) -> object:
-    module, _, attribute = name.partition(":")
-    return attrgetter(attribute or "decide")(importlib.import_module(module))
-
-
-def _same(reconciler: object) -> object:
-    return reconciler

@@ -5,7 +5,6 @@ import re
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -17,6 +16,7 @@ from holdkeeper.db.session import Connection
 from holdkeeper.db.url import SourcedUrl
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Decision, Hold, Keep, Release, Settle
+from holdkeeper.policy.portable import UnusableRows
 
 _PERCENT_SIGNS = re.compile(
     r"""(?P<quoted> \bE'(?:\\.|''|[^'\\])*' | '[^']*' | "[^"]*" | (?P<tag>\$\w*\$).*?(?P=tag) )
@@ -31,11 +31,6 @@ def _escape_percent_signs(found: re.Match[str]) -> str:
     if mistake := re.search(r"%\((reference|tenant|hold_id)\)s", found["quoted"] or ""):
         raise InvalidInput(f"{mistake[0]} is inside quotes, where it would not be bound")
     return found["parameter"] or re.sub("%%?", "%%", found[0])
-
-
-@dataclass(frozen=True, slots=True)
-class UnusableRows:
-    problem: str
 
 
 class SqlPolicy:

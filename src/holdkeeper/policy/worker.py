@@ -17,8 +17,8 @@ from typing import NoReturn
 
 from holdkeeper.errors import HoldkeeperError, InvalidInput, Unavailable
 from holdkeeper.model import Hold, Keep, Release, Settle
+from holdkeeper.policy.portable import UnusableRows
 from holdkeeper.policy.processes import kill_tree
-from holdkeeper.policy.sql_policy import UnusableRows
 from holdkeeper.values import to_amount, without_passwords
 
 _MOST_CAUSE_CHARACTERS = 500
