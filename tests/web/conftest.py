@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -77,7 +78,7 @@ def ledger(url):
 # Playwright keeps an event loop running in this thread, so it must end before other modules' tests begin.
 @pytest.fixture(scope="module")
 def browser():
-    chromium = require_program("chromium")
+    chromium = shutil.which("chromium-headless-shell") or require_program("chromium")  # the first is much quicker
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
 
