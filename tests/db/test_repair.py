@@ -124,8 +124,7 @@ def test_a_call_that_meets_a_dropped_part_names_the_cure(url, part):
     with Ledger(url, timeout=60) as ledger:
         with pytest.raises(SchemaError, match=r"is missing .*run `holdkeeper migrate`"):
             ledger.set_budget("acme", cap=10)
-            ledger.reserve("acme", 1, ttl=None)
-            ledger.pending_holds(older_than=0)
+            ledger.get(ledger.reserve("acme", 1, ttl=None).id)
         ledger.migrate()
         ledger.set_budget("acme", cap=10)
         assert ledger.get(ledger.reserve("acme", 1, ttl=None).id).state == "held"

@@ -233,6 +233,16 @@ def test_the_manuals_calls_from_node_resolve_with_untyped_parameters(connection)
     assert len(calls) == 6
 
 
+def test_a_hosts_function_that_returns_a_result_outlives_a_refresh(connection, ledger, name):
+    connection.execute(
+        """CREATE FUNCTION sign_up(name text) RETURNS holdkeeper.balance_result
+           RETURN holdkeeper.set_budget(name, cap => 5);
+           UPDATE holdkeeper.installation SET functions_sha256 = ''"""
+    )
+    ledger.migrate()
+    assert connection.execute("SELECT cap FROM sign_up(%s)", [name]).fetchone() == (5,)
+
+
 def test_calls_roll_back_with_the_transaction(call, connection):
     with connection.transaction(force_rollback=True):
         call("set_budget(NAME, prepaid => true)")

@@ -59,14 +59,22 @@ END $$;
 -- These two read one hold for a role that may not list them.
 CREATE OR REPLACE FUNCTION holdkeeper.get(id uuid) RETURNS holdkeeper.result
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    result holdkeeper.result;
 BEGIN
-    RETURN json_populate_record(NULL::holdkeeper.result, coalesce(
-        (SELECT holdkeeper.answer('ok', hold, holdkeeper.clock()) FROM holdkeeper.hold WHERE hold.id = get.id),
-        holdkeeper.refusal('unknown_hold', 'There is no such hold.')));
+    SELECT 'ok', hold_id, tenant, also, reference, amount, charged, state, held_at, expires_at, settled_at,
+           refund_reason, metadata, ttl_seconds, at
+    INTO result FROM holdkeeper.holds WHERE hold_id = id;
+    IF NOT FOUND THEN
+        result.status := 'unknown_hold';
+        result.message := 'There is no such hold.';
+    END IF;
+    RETURN result;
 END $$;
 
 CREATE OR REPLACE FUNCTION holdkeeper.find(tenant text, reference text) RETURNS holdkeeper.result
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN holdkeeper.get((SELECT id FROM holdkeeper.hold WHERE (idempotency_key, tenant_id) = (reference, tenant)));
+    RETURN holdkeeper.get((SELECT hold_id FROM holdkeeper.holds
+                           WHERE (holds.reference, holds.tenant) = (find.reference, find.tenant)));
 END $$;

@@ -6,13 +6,6 @@
 -- An `anycompatible` argument takes a value of any type, and an untyped one as text. Converting it can run a cast that
 -- the caller wrote, so none of these functions may have the owner's rights.
 
-DROP TYPE IF EXISTS holdkeeper.balance_result, holdkeeper.change_result CASCADE;
-CREATE TYPE holdkeeper.balance_result AS (
-    status text, message text, cap numeric, spent numeric, held numeric, available numeric, period text,
-    period_start timestamptz, resets_at timestamptz, mode text, by_period jsonb
-);
-CREATE TYPE holdkeeper.change_result AS (status text, message text, changed boolean);
-
 -- Makes the call, unless there is a `problem` with its arguments. A call that has no reference gets a new one.
 CREATE OR REPLACE FUNCTION holdkeeper.answer_to(call jsonb, problem text DEFAULT NULL) RETURNS jsonb
 LANGUAGE plpgsql AS $$

@@ -357,6 +357,13 @@ CREATE TABLE holdkeeper.api_key (
     revoked_at timestamptz
 );
 
+-- What the SQL functions on budgets return. A host's own objects may depend on these, so they are made only once.
+CREATE TYPE holdkeeper.balance_result AS (
+    status text, message text, cap numeric, spent numeric, held numeric, available numeric, period text,
+    period_start timestamptz, resets_at timestamptz, mode text, by_period jsonb
+);
+CREATE TYPE holdkeeper.change_result AS (status text, message text, changed boolean);
+
 -- These types now belong with the functions that use them.
 DROP TYPE IF EXISTS holdkeeper.call CASCADE;
 DROP TYPE IF EXISTS holdkeeper.change CASCADE;
