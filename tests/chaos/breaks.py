@@ -14,6 +14,7 @@ class Break(NamedTuple):
     sql: str
     faults: tuple[str, ...] = ()  # what it takes to show
     needs_daemons: bool = False
+    needs_http_servers: bool = False
 
 
 def _trigger(event, when, action):
@@ -81,5 +82,10 @@ BREAKS = {
     ),
     "refusal-event-dropped": Break(
         "events", _trigger(_EVENT_INSERT, "NEW.data -> 'observed' = 'false'", "RETURN NULL")
+    ),
+    "key-misnamed": Break(
+        "keys",
+        _trigger("INSERT ON holdkeeper.audit_pending", "NEW.actor = 'key:worker'", "NEW.actor := 'key:admin'"),
+        needs_http_servers=True,
     ),
 }

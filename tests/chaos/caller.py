@@ -6,6 +6,7 @@ Everything here is a coroutine. Under a sync `Ledger` each caller has a thread a
 import asyncio
 import inspect
 import itertools
+import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -26,6 +27,8 @@ REFUSALS = {
     holdkeeper.InvalidInput: "invalid_input",
 }
 DONE = ("ok", "replayed")
+TIMEOUT_SECONDS = 2  # shorter than some outages, so that calls also end with an unknown outcome
+MOST_SENDING_SECONDS = 120
 SQL_WAYS = {"sql": "SELECT * FROM holdkeeper.", "procedure": "CALL holdkeeper.commit_"}
 SQL_API = {
     "reserve": "%(tenant)s, %(amount)s::numeric, %(ttl)s, %(reference)s, %(also)s::text[]",
@@ -81,7 +84,7 @@ async def _attempt(work, is_retried=True):
         case bool():
             return "ok", {"existed": result}
         case holdkeeper.HoldBlock() | holdkeeper.AsyncHoldBlock():
-            return "ok", {"id": result.id}
+            return "ok" if result.reserved else "unreserved", {"id": result.id}
     return "ok", None
 
 
@@ -93,6 +96,7 @@ class Caller:
         self._numbers = itertools.count()
         self._is_async = isinstance(ledger, holdkeeper.AsyncLedger)
         self._connection = None
+        self._being_sent = []  # of (a call's number, when it returned, the ledger's writes that were going on then)
 
     def reference(self, prefix):
         return f"{prefix}{self._name}.{next(self._numbers)}"
@@ -126,7 +130,12 @@ class Caller:
         self._journal.told(number, answer["status"], answer.get("message") and {"message": answer["message"]})
 
     async def in_block(self, subject, handle, op, **arguments):
-        await self._journalled(subject, op, "block", handle, arguments)
+        if handle.reserved or op == "note":
+            await self._journalled(subject, op, "block", handle, arguments)
+        elif op == "resize":  # it asks nothing of the database
+            await resolved(handle.resize(**arguments))
+        else:
+            await self._left_to_ledger(subject, op, "block", arguments, lambda: getattr(handle, op)(**arguments))
 
     @asynccontextmanager
     async def block(self, subject, op, **arguments):
@@ -136,10 +145,43 @@ class Caller:
         number = self._journal.ask(subject, op, "block", arguments)
         outcome, answer = await _attempt(lambda: enter(block))
         self._journal.told(number, outcome, answer)
-        yield block if outcome in DONE else None
+        yield block if outcome in (*DONE, "unreserved") else None
         if outcome in DONE:
             number = self._journal.ask(subject, f"leave_{op}", "block", {})
             self._journal.told(number, *await _attempt(stack.aclose))
+        elif outcome == "unreserved":
+            await self._left_to_ledger(subject, "leave_hold", "block", {}, stack.aclose)
+
+    async def start(self, subject, op, deadline, **arguments):
+        """The handle of `hold` or `attach`, entered without a `with`, or None."""
+        block, number = getattr(self.ledger, op)(**arguments), self._journal.ask(subject, op, "start", arguments)
+        outcome, answer = await _attempt(lambda: block.start(deadline=deadline))
+        self._journal.told(number, outcome, answer)
+        if outcome not in (*DONE, "unreserved"):
+            return None
+        if op == "hold" and deadline < MOST_SENDING_SECONDS:
+            self._journal.ask(subject, "release", "deadline", {})  # it may come at any time, and has no answer
+        return block
+
+    async def end(self, subject, op, handle, actual):
+        op, arguments = (f"leave_{op}", {}) if actual is None else ("settle", {"actual": actual})
+        await self._left_to_ledger(subject, op, "end", arguments, lambda: handle.end(actual))
+
+    def confirm_what_is_sent(self):
+        """A call that was left to the ledger counts as told once that has nothing left to send."""
+        while self._being_sent:
+            number, returned_at, writes = self._being_sent[0]
+            if not all(write.done() for write in writes) or self.ledger._engine().outbox:
+                assert time.monotonic() < returned_at + MOST_SENDING_SECONDS, "The ledger is not sending what it keeps."
+                return
+            self._journal.told(number, "ok")
+            del self._being_sent[0]
+
+    async def _left_to_ledger(self, subject, op, way, arguments, work):
+        """For a call that can return before the database has it."""
+        number = self._journal.ask(subject, op, way, arguments)
+        await resolved(work())
+        self._being_sent.append((number, time.monotonic(), list(self.ledger._engine()._background_writes)))
 
     async def transaction(self, calls, pause=0):
         """Make calls through `using`, with a pause after each. They count as told once the transaction has ended."""

@@ -1,4 +1,4 @@
-"""How workers and daemons begin: with a wrong clock, and tied to the simulator's life."""
+"""How workers, daemons and HTTP servers begin: with a wrong clock, and tied to the simulator's life."""
 
 import ctypes
 import gc

@@ -1,7 +1,8 @@
-"""The processes of a run: a PostgreSQL, a proxy each for workers and daemons, and those."""
+"""The processes of a run: a PostgreSQL, the workers, daemons and HTTP servers, and their proxies."""
 
 import asyncio
 import itertools
+import json
 import os
 import signal
 import subprocess
@@ -12,14 +13,17 @@ from pathlib import Path
 from random import Random
 
 from support import Proxy, environment, migrated, sql, wait_until
+from support.servers import make_key
 
 from chaos import policy
 from chaos.breaks import clock_reading
 from chaos.caller import Caller
 from chaos.journal import CLOCK_OFFSET, Journal, true_time
-from chaos.plan import JOB_PREFIX, MIDNIGHT
+from chaos.plan import JOB_PREFIX, KEYS, MIDNIGHT, SERVERS_FILE
+from chaos.worker import Shape
 from holdkeeper import Ledger
 from holdkeeper.local import LocalPostgres
+from holdkeeper.local.folder import free_port
 
 SETTINGS = {
     # The worst that a host may have set: nothing is flushed unless the ledger insists.
@@ -29,13 +33,18 @@ SETTINGS = {
     "dynamic_shared_memory_type": "mmap",
 }
 SKEWS_SECONDS = [3600, -3600, 40 * 86400, -40 * 86400, 30, -30]
-# For each worker: its style, its callers, and their rest between stories.
-FULL_LOAD = [("async", 250, 0), ("async", 250, 0), ("sync", 32, 0), ("sync", 1, 0), ("sync", 1, 0)]
-LIGHT_LOAD = [("async", 8, 0.1), ("sync", 5, 0.1), ("sync", 1, 0.1)]
+FULL_LOAD = [
+    Shape("async", 250, http_callers=100),
+    Shape("async", 250, on_outage="allow"),
+    Shape("sync", 32),
+    Shape("sync", 1),
+    Shape("sync", 1),
+]
+LIGHT_LOAD = [Shape("async", 7, 0.1, http_callers=3), Shape("sync", 6, 0.1, on_outage="allow"), Shape("sync", 1, 0.1)]
 
 
 class Node:
-    """A worker or a daemon, through all its lives. Whoever signals it holds its `lock`."""
+    """A worker, a daemon or an HTTP server, through all its lives. Whoever signals it holds its `lock`."""
 
     def __init__(self, name, url, folder, command, skews):
         self.lock = threading.Lock()
@@ -51,6 +60,7 @@ class Node:
             "PGOPTIONS": f"-c chaos.skew_seconds={skew}",  # read only by a break
         }
         with self._log.open("a") as log:
+            self._life_in_log = log.tell()
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *self._command(life)],
                 env=environment(self._url, env),
@@ -66,11 +76,28 @@ class Node:
             process.kill()
             process.stdin.close()
             if process.wait() != -signal.SIGKILL:
-                raise RuntimeError(f"{self._name} ended with {process.returncode}:\n{self._log.read_text()[-3000:]}")
+                raise self._bad_end(process)
+
+    def terminate(self):
+        """A server exits 0, unless it says that it has costs that it could not send."""
+        self.process.terminate()
+        if self.process.wait(120) != bool(self.times_logged("could not be sent")):
+            raise self._bad_end(self.process)
+        self.process.stdin.close()
+        self.process = None
+
+    def times_logged(self, text):
+        """In this life."""
+        with self._log.open("rb") as log:
+            log.seek(self._life_in_log)
+            return log.read().count(text.encode())
 
     def check(self):
         if self.process and self.process.poll() is not None:
             self.kill()
+
+    def _bad_end(self, process):
+        return RuntimeError(f"{self._name} ended with {process.returncode}:\n{self._log.read_text()[-3000:]}")
 
     @property
     def _log(self):
@@ -90,20 +117,31 @@ class Cluster:
         sql(self.url, "CREATE TABLE canary (crash integer)")
         self.worker_proxy = stack.enter_context(Proxy(self.url))
         self.daemon_proxy = stack.enter_context(Proxy(self.url))
+        # The worker that allows blocks in an outage has its own, so that it can be cut off while the others go on.
+        self.lenient_proxy = stack.enter_context(Proxy(self.url))
+        self.proxies = [self.worker_proxy, self.daemon_proxy, self.lenient_proxy]
         self.journal = Journal(folder, "simulator")
         stack.callback(self.journal.close)
         self._ledger = stack.enter_context(Ledger(self.url))
         self._callers = itertools.count()
 
         skews = itertools.cycle(SKEWS_SECONDS)
-        daemon = ["chaos.daemon", "run", "--tick-seconds=5", f"--policy={JOB_PREFIX}=chaos.policy:decide"]
+        daemon = ["chaos.command", "run", "--tick-seconds=5", f"--policy={JOB_PREFIX}=chaos.policy:decide"]
         daemon += ["--older-than=1s", "--policy-timeout=1s"]
         self.daemons = [Node(f"daemon{n}", self.daemon_proxy.url, folder, lambda _: daemon, skews) for n in (0, 1)]
+        urls = {"refuse": self.worker_proxy.url, "allow": self.lenient_proxy.url}
         self.workers = [
-            Node(f"seed{seed}.worker{n}", self.worker_proxy.url, folder, _worker_command(shape), skews)
+            Node(f"seed{seed}.worker{n}", urls[shape.on_outage], folder, _worker_command(shape), skews)
             for n, shape in enumerate(load)
         ]
-        for node in self.daemons + self.workers:
+        self.lenient_worker = self.workers[[shape.on_outage for shape in load].index("allow")]
+        self._http_ports = [free_port(), free_port()]
+        self.http_servers = [
+            Node(f"http{n}", self.worker_proxy.url, folder, _serve_command(port), skews)
+            for n, port in enumerate(self._http_ports)
+        ]
+        self._nodes = self.daemons + self.http_servers + self.workers
+        for node in self._nodes:
             stack.callback(node.kill)
 
     def move_clock(self, seconds_to_midnight):
@@ -117,6 +155,17 @@ class Cluster:
             daemon.start()
         wait_until(self._is_covered, timeout=120, what="the policy's cover", interval=0.2)
 
+    def start_http_servers(self):
+        """Before the workers, who then have HTTP callers too."""
+        secrets = {name: make_key(self.url, can, *prefixes, name=name) for name, (can, prefixes) in KEYS.items()}
+        (self.folder / SERVERS_FILE).write_text(json.dumps({"ports": self._http_ports, "secrets": secrets}))
+        for server in self.http_servers:
+            server.start()
+
+    def await_http_servers(self):
+        for server in self.http_servers:
+            await_serving(server)
+
     @contextmanager
     def working(self):
         for worker in self.workers:
@@ -126,7 +175,7 @@ class Cluster:
             worker.kill()
 
     def check(self):
-        for node in self.daemons + self.workers:
+        for node in self._nodes:
             node.check()
 
     def play(self, story, *arguments):
@@ -142,5 +191,13 @@ class Cluster:
         return sql(self.url, "SELECT FROM holdkeeper.policy")
 
 
+def await_serving(server):
+    wait_until(lambda: server.check() or server.times_logged("process_start"), 120, "a server", interval=0.1)
+
+
 def _worker_command(shape):
-    return lambda life: ["chaos.worker", life, *map(str, shape)]
+    return lambda life: ["chaos.worker", life, json.dumps(shape)]
+
+
+def _serve_command(port):
+    return lambda _: ["chaos.command", "serve", f"--port={port}"]

@@ -5,14 +5,16 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from random import Random
 
 from support import crash, sql
 
 from chaos import paused_client, stories
+from chaos.cluster import await_serving
 from chaos.journal import true_time
 
-SECONDS_BETWEEN_FAULTS = 0.3
+SECONDS_BETWEEN_FAULTS = 0.25
 # How many of each kind a storm has.
 STORM = {
     "kill_worker": 2,
@@ -20,7 +22,11 @@ STORM = {
     "pause_in_reply": 1,
     "kill_daemon": 1,
     "stop_daemon": 1,
+    "kill_http_server": 1,
+    "stop_http_server": 1,
+    "terminate_http_server": 1,
     "crash_server": 1,
+    "cut_off_worker": 1,
     "drop_connections": 4,
     "silence_connections": 2,
     "lose_reply": 8,
@@ -30,6 +36,7 @@ STORM = {
 }
 # The way of the last settle before each crash in turn. With None, the crash comes in the midst of the work.
 LAST_SETTLES = ["sql", "plain", None, "procedure", None, None]
+RUNNING_UNRESERVED = "Blocks are running unreserved"
 REQUESTS = [
     '"reserve"',
     '"settle"',
@@ -61,7 +68,8 @@ class Faults:
                 running.append(threads.submit(self._inject, kind, Random(self._random.random())))
                 time.sleep(self._random.uniform(0, 2 * SECONDS_BETWEEN_FAULTS))
         self.counts.update(kind for kind, fault in zip(deck, running, strict=True) if fault.result())
-        self._cluster.worker_proxy.heal()
+        for proxy in self._cluster.proxies:
+            proxy.heal()
 
     def _inject(self, kind, random):
         with self._turns[kind]:
@@ -87,6 +95,29 @@ class Faults:
     def stop_daemon(self, random):
         _stop(random.choice(self._cluster.daemons), random.uniform(0.5, 4))
 
+    def kill_http_server(self, random):
+        with self._serving(random) as server:
+            server.kill()
+            server.start()
+
+    def stop_http_server(self, random):
+        with self._serving(random) as server:
+            _pause(server.process, random.uniform(0.1, 2.5))
+
+    def terminate_http_server(self, random):
+        with self._serving(random) as server:
+            server.terminate()
+            server.start()
+
+    @contextmanager
+    def _serving(self, random):
+        """An HTTP server that is at work. If one is still starting after another fault, it is the other."""
+        servers = random.sample(self._cluster.http_servers, 2)
+        server = max(servers, key=lambda server: server.times_logged("process_start") and not server.lock.locked())
+        with server.lock:
+            await_serving(server)
+            yield server
+
     def crash_server(self, random):
         """Half of the crashes come right after a settle, when no other commit can have flushed it by chance."""
         cluster, number = self._cluster, len(self.outages)
@@ -103,6 +134,24 @@ class Faults:
         cluster.server.start()
         self.crashes_that_lost_wal += not sql(cluster.url, "SELECT FROM canary WHERE crash = %s", number)
 
+    def cut_off_worker(self, random):
+        """Until its blocks run unreserved. The last thing to get through is a block's reserve, whose reply is lost."""
+        proxy, worker = self._cluster.lenient_proxy, self._cluster.lenient_worker
+        with worker.lock:
+            with self._turns["lose_reply"]:
+                proxy.refuse()
+                proxy.lose_reply('"exclusive"').wait(1.5)
+            proxy.drop_connections()
+            earlier = worker.times_logged(RUNNING_UNRESERVED)
+            for _ in range(20):
+                time.sleep(0.5)
+                if has_landed := worker.times_logged(RUNNING_UNRESERVED) > earlier:
+                    break
+            time.sleep(0.5)
+            proxy.refuse(False)
+            time.sleep(random.choice([0, 1.5, 1.5]))  # in which to send their costs, before another fault kills it
+        return has_landed
+
     def drop_connections(self, random):
         self._proxy(random).drop_connections()
 
@@ -116,7 +165,8 @@ class Faults:
         proxy.silence(False)
 
     def lose_reply(self, random):
-        return self._cluster.worker_proxy.lose_reply(random.choice(REQUESTS)).wait(1.5)
+        proxy = random.choice([self._cluster.worker_proxy] * 3 + [self._cluster.lenient_proxy])
+        return proxy.lose_reply(random.choice(REQUESTS)).wait(1.5)
 
     def long_transaction(self, random):
         self._cluster.play(stories.long_transaction, random.uniform(0.3, 2.5))
@@ -138,11 +188,11 @@ class Faults:
         return has_landed
 
     def _proxy(self, random):
-        return random.choice([self._cluster.worker_proxy] * 2 + [self._cluster.daemon_proxy])
+        return random.choice([self._cluster.worker_proxy, *self._cluster.proxies])
 
     def _silence(self, on):
-        self._cluster.worker_proxy.silence(on)
-        self._cluster.daemon_proxy.silence(on)
+        for proxy in self._cluster.proxies:
+            proxy.silence(on)
 
 
 def _kill(node):
@@ -153,6 +203,10 @@ def _kill(node):
 
 def _stop(node, seconds):
     with node.lock:
-        node.process.send_signal(signal.SIGSTOP)
-        time.sleep(seconds)
-        node.process.send_signal(signal.SIGCONT)
+        _pause(node.process, seconds)
+
+
+def _pause(process, seconds):
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.send_signal(signal.SIGCONT)

@@ -44,6 +44,15 @@ LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "cr
 
 JOB_PREFIX = "job:"  # covered by the policy
 
+# What each key can do, and its prefixes. Those leave out the organisations, the team and the company.
+KEYS = {
+    "admin": ("manage", ()),
+    "billing": ("manage", ()),
+    "worker": ("spend", ()),
+    "partner": ("spend", ("key:", "solo:", "model:", *(prefix for prefix in DEFAULTS if prefix.endswith(":")))),
+}
+SERVERS_FILE = "servers.json"  # in the run's folder, with their ports and the keys' secrets
+
 
 def _planned(name):
     prefix = max(filter(name.startswith, DEFAULTS), key=len, default=None)

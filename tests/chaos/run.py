@@ -30,6 +30,8 @@ ESSENTIAL += ["budget.warning", "budget.refused", "credit.low"]
 ESSENTIAL += ["expiry of credit", "credit kept for a hold", "cost paid from kept credit", "expiry of kept credit"]
 ESSENTIAL += ["renewal", "rollover", "credit kept over a renewal", "give-back to expired credit", "grant ended by hand"]
 ESSENTIAL += ["credit.low when credit lapsed"]
+ESSENTIAL += ["HTTP call", "change by a key", "HTTP call with no answer: hang-up", "withdrawn reserve"]
+ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
 _CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
@@ -69,7 +71,9 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
         cluster.play(stories.open_budgets)
         evening_job = cluster.play(stories.evening_job)
         cluster.move_clock(seconds_to_midnight=CALM_SECONDS)  # so that it comes during the first storm or calm
+        cluster.start_http_servers()
         cluster.start_daemons()
+        cluster.await_http_servers()
         started, give_up_at = time.monotonic(), None
         while True:
             with cluster.working():
@@ -107,6 +111,9 @@ def run_broken(folder, seed, load, name):
         cluster.play(limits.every_kind_of_change)
         if broken.needs_daemons:
             cluster.start_daemons()
+        if broken.needs_http_servers:
+            cluster.start_http_servers()
+            cluster.await_http_servers()
         started = time.monotonic()
         while True:
             lapsing = cluster.play(credit.before_a_lapse)

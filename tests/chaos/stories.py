@@ -127,6 +127,23 @@ async def queued_task(caller):
                 await _work_in(caller, asked["reference"], handle)
 
 
+async def callbacks(caller):
+    """A block that is started and ended from hooks. Some fall silent for longer than their deadline."""
+    chance, asked = caller.random.random, new_hold(caller)
+    subject, op, falls_silent = asked["reference"], "hold", chance() < 0.05
+    if chance() < 0.1 and (hold := await caller.call(subject, "reserve", **asked)):
+        op, asked = "attach", {"id": hold["id"]}
+    if not (handle := await caller.start(subject, op, 0.2 if falls_silent else 600, **asked)):
+        return
+    await caller.in_block(subject, handle, "note", total=caller.amount(0, 0.5))
+    await asyncio.sleep(0.5 * falls_silent)
+    if chance() < 0.5:
+        await caller.in_block(subject, handle, caller.random.choice(["note", "progress"]), total=caller.amount(0, 1))
+    actual = caller.amount(0, 1.5) if chance() < 0.7 else None
+    for _ in range(1 + (chance() < 0.1)):
+        await caller.end(subject, op, handle, actual)
+
+
 async def job(caller):
     """Its hold is the policy's to close, even if it has a lease."""
     chance, asked = caller.random.random, new_hold(caller, JOB_PREFIX, ttls=(None, 1))
@@ -243,22 +260,20 @@ async def bulky_hold(caller):
 
 
 # Stories, with their weights.
-ON_THE_LEDGER = {
+ON_HTTP = {
     request: 60,
     late_report: 10,
-    block: 12,
-    queued_task: 3,
     treasurer: 14,
     limits.change_default: 1,
     limits.change_mode: 2,
     limits.change_own_caps: 0.5,
     limits.delete_budget: 0.5,
-    limits.sync: 0.5,
     credit.subscribe: 1.5,
     duplicate_delivery: 1,
-    operator: 0.2,
     forgotten_hold: 0.1,
 }
+ON_BLOCKS = {block: 9, callbacks: 5}
+ON_THE_LEDGER = ON_HTTP | ON_BLOCKS | {queued_task: 3, limits.sync: 0.5, operator: 0.2}
 ON_A_CONNECTION = {request_in_sql: 2, request_in_procedures: 2, request_in_transactions: 2, late_report: 1}
 ON_A_CONNECTION |= {
     limits.change_in_a_transaction: 1,

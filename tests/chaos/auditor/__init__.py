@@ -8,6 +8,8 @@ from chaos.auditor.findings import PROMISES, Findings
 from chaos.auditor.followers import Followers
 from chaos.auditor.holds import check_hold
 from chaos.auditor.settings import Timelines
+from chaos.auditor.unreserved import check_unreserved
+from chaos.auditor.withdrawn import each_hold
 
 __all__ = ["PROMISES", "Findings", "audit"]
 
@@ -17,8 +19,8 @@ def audit(connection, folder, outages, caught_up_at):
     findings = Findings()
     timelines = Timelines(findings)
     followers, events = Followers(timelines, findings), Events(connection, timelines, findings)
-    load_journals(connection, folder, timelines, findings)
-    Replay(timelines, followers, events, findings).check_chain(connection, caught_up_at)
+    unreserved = load_journals(connection, folder, timelines, findings)
+    Replay(timelines, followers, events, findings, unreserved).check_chain(connection, caught_up_at)
     timelines.check_that_requests_took_effect()
     events.load()
     for case in cases(connection, findings):
@@ -26,9 +28,12 @@ def audit(connection, folder, outages, caught_up_at):
             events.see_call(call)
             if call.outcome == "unknown_tenant" and (name := (call.answer or call.arguments).get("tenant")):
                 timelines.check_is_unknown(name, call)
+        if case.unreserved:
+            check_unreserved(case, timelines)
         if case.is_about_a_hold:
-            check_hold(case, outages)
-            followers.check_hold(case)
+            for hold in each_hold(case):
+                check_hold(hold, outages)
+                followers.check_hold(hold)
         else:
             check_budget_calls(case)
     events.check()

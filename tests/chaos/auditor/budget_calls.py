@@ -3,6 +3,7 @@
 from decimal import Decimal
 from math import inf, isclose
 
+from chaos.auditor.actors import check_actor
 from chaos.auditor.credit import moment
 from chaos.auditor.evidence import is_within_reach
 
@@ -11,6 +12,9 @@ _DEFAULT_PRIORITY = 50
 
 
 def check_budget_calls(case):
+    for record in case.records:
+        ops = ["end_grant"] if record["kind"] == "ai.credit_ended" else ["set_allowance", *_KINDS]
+        check_actor(case.findings, case.subject, record, case.possible(*ops))
     if case.possible("set_allowance"):
         _check_allowance(case)
         return

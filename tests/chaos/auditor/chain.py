@@ -43,9 +43,9 @@ class Charges:
 class Replay:
     """The changes that a record claims are checked with its hold's history."""
 
-    def __init__(self, timelines, followers, events, findings):
+    def __init__(self, timelines, followers, events, findings, unreserved):
         self._timelines, self._followers, self._events, self._findings = timelines, followers, events, findings
-        self._budgets, self._charges = {}, Charges()
+        self._budgets, self._charges, self._unreserved = {}, Charges(), unreserved
 
     def check_chain(self, connection, caught_up_at):
         for linked in _linked_records(connection, self._findings):
@@ -55,7 +55,7 @@ class Replay:
                 self._replay(record, at)
             elif record["kind"] in ("ai.default_set", "ai.default_deleted"):
                 settings = Settings.recorded(record["budget"]) if record["kind"] == "ai.default_set" else None
-                self._timelines.change_default(record["prefix"], at, settings)
+                self._timelines.change_default(record, at, settings)
         for budget in self._budgets.values():
             if budget.credit:
                 self._pass_time(budget, caught_up_at)
@@ -124,7 +124,8 @@ class Replay:
                 self._findings.violate(
                     "1", f"seq {record['seq']} leaves out a budget that {budget.name} counts against"
                 )
-            if kind == "ai.hold_reserved" or held_change > 0:
+            # The hold that an unreserved block gets afterwards is for nothing, and needs no room.
+            if held_change > 0 or (kind == "ai.hold_reserved" and record["hold_id"] not in self._unreserved):
                 self._admit(budget, record, at)
 
     def _admit(self, budget, record, at):

@@ -7,21 +7,25 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from chaos.auditor import settings
+from chaos.auditor.actors import check_prefixes
 from chaos.auditor.credit import DERIVED
 from chaos.plan import is_prepaid, links_of
 
 _OUTCOMES = ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed", "blocked", "unknown_tenant")
+_OUTCOMES += ("refused_outside", "unreserved")
 # A call that has had no answer is carried out within this time, or never.
 _UNANSWERED_SECONDS = 30
 _BY_SUBJECT = f"""
+    WITH hold AS NOT MATERIALIZED (  -- one that was withdrawn has its first reference only in its metadata
+        SELECT *, coalesce(metadata ->> 'reference', idempotency_key) AS subject FROM holdkeeper.hold)
     SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
     UNION ALL
-    SELECT idempotency_key, 'rows', 0, json_build_object(
-        'id', id, 'state', state, 'amount', estimated_usd::text, 'charged', charged::text,
+    SELECT subject, 'rows', 0, json_build_object(
+        'id', id, 'reference', idempotency_key, 'state', state, 'amount', estimated_usd::text, 'charged', charged::text,
         'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at))::text
-    FROM cost_ledger_hold
+    FROM hold
     UNION ALL
-    SELECT coalesce(idempotency_key, extra ->> 'hold_id', CASE extra ->> 'kind'
+    SELECT coalesce(subject, extra ->> 'hold_id', CASE extra ->> 'kind'
                WHEN 'ai.credit_debited' THEN '-' || (extra ->> 'amount_usd')
                WHEN 'ai.allowance_set' THEN extra #>> '{{credit,amount_usd}}'
                WHEN 'ai.credit_ended' THEN (
@@ -29,13 +33,12 @@ _BY_SUBJECT = f"""
                    WHERE (tenant_id, number) = (extra ->> 'tenant_id', (extra #>> '{{credit,grant}}')::integer))
                ELSE extra ->> 'amount_usd' END),
            'records', seq, (extra || jsonb_build_object('at', ts_ns / 1e9))::text
-    FROM holdkeeper.audit LEFT JOIN cost_ledger_hold ON id = (extra ->> 'hold_id')::uuid
+    FROM holdkeeper.audit LEFT JOIN hold ON id = (extra ->> 'hold_id')::uuid
     WHERE extra ?| '{{hold_id,amount_usd,credit}}' AND extra ->> 'kind' NOT IN {DERIVED}
     UNION ALL
-    SELECT CASE WHEN hold_id IS NULL THEN trim_scale(amount)::text
-                ELSE coalesce(idempotency_key, hold_id::text) END,
-           'charges', 0, json_build_object('amount', amount::text, 'budgets', charge.tenant_id || charge.also)::text
-    FROM holdkeeper.charges charge LEFT JOIN cost_ledger_hold ON id = hold_id
+    SELECT coalesce(subject, hold_id::text, trim_scale(amount)::text), 'charges', 0, json_build_object(
+        'hold_id', hold_id, 'amount', amount::text, 'budgets', charge.tenant_id || charge.also)::text
+    FROM holdkeeper.charges charge LEFT JOIN hold ON id = hold_id
     UNION ALL
     SELECT reference, 'jobs', 0, json_build_object('state', state, 'cost', cost::text)::text FROM job
     ORDER BY 1, 3
@@ -57,13 +60,20 @@ class Call(NamedTuple):
 
     @property
     def ended_by(self):
-        return (self.told_at or self.asked_at) + _UNANSWERED_SECONDS if self.outcome == "unknown" else self.told_at
+        is_unanswered = self.outcome in ("unknown", "unreserved")
+        return (self.told_at or self.asked_at) + _UNANSWERED_SECONDS if is_unanswered else self.told_at
+
+    @property
+    def actor(self):
+        if self.way == "http":
+            return f"key:{self.arguments['key']}"
+        return "operator" if self.op == "sync" else "application"
 
     @property
     def may_have_happened(self):
         # The client repeats a reserve whose reply was lost, and by then its own hold may have expired.
         found_its_own_closed = self.outcome == "hold_closed" and self.op in ("reserve", "hold")
-        return found_its_own_closed or self.outcome in ("ok", "replayed", "unknown", "error")
+        return found_its_own_closed or self.outcome in ("ok", "replayed", "unknown", "unreserved", "error")
 
     @property
     def figure(self):
@@ -83,6 +93,16 @@ class Case:
     def is_about_a_hold(self):
         return not self.subject.lstrip("-").replace(".", "").isdigit()
 
+    @property
+    def unreserved(self):
+        """The call that entered its block, if that ran unreserved."""
+        return next((call for call in self.calls if call.outcome == "unreserved"), None)
+
+    @property
+    def has_late_hold(self):
+        """Whether its hold was made after the work, for nothing, since the block's own reserve never landed."""
+        return bool(self.unreserved and self.rows) and Decimal(self.rows[0]["amount"]) == 0
+
     def violate(self, promise, text):
         self.findings.violate(promise, f"{self.subject}: {text}")
 
@@ -101,6 +121,8 @@ def _reach(names):
 
 
 def load_journals(connection, folder, timelines, findings):
+    """Returns the ids of the blocks that ran unreserved."""
+    unreserved = set()
     connection.execute("SET LOCAL work_mem = '64MB'; SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off")
     connection.execute("CREATE TEMPORARY TABLE journalled (subject text, call text) ON COMMIT DROP")
     with connection.cursor().copy("COPY journalled FROM STDIN") as copy:
@@ -108,11 +130,16 @@ def load_journals(connection, folder, timelines, findings):
             for subject, call in _read(path):
                 findings.count(call)
                 _check_answer(subject, call, findings)
+                if call.way == "http":
+                    check_prefixes(findings, subject, call)
+                elif call.outcome == "unreserved":
+                    unreserved.add(call.answer["id"])
                 if call.op in settings.OPS:
                     if call.may_have_happened:
                         timelines.add_call(call)
                 elif call.op != "balance":
                     copy.write_row((subject, json.dumps(call)))
+    return unreserved
 
 
 def cases(connection, findings):

@@ -12,6 +12,7 @@ PROMISES = {
     "on disk": "A call that has returned is on disk.",
     "settings": "A budget has the settings that it was given, and otherwise those of its default.",
     "events": "Each event that is due exists exactly once, and no other does.",
+    "keys": "The chain names the key that made each change, and a key sees nothing outside its prefixes.",
     "answers": "A call gets one of its documented answers, and a true one.",
 }
 MOST_EXAMPLES = 5
@@ -38,11 +39,18 @@ class Findings:
         self.outcomes[call.outcome] += 1
         if event := _EVENTS.get(call.outcome):
             self.events[event] += 1
+        if call.way == "end":
+            self.events["block ended by end()"] += call.is_done
+        elif call.way == "http":
+            self.events["HTTP call"] += call.is_done
+            if call.outcome == "unknown" and call.answer:
+                self.events[f"HTTP call with no answer: {call.answer['cause']}"] += 1
 
 
 _EVENTS = {
     "over_budget": "refusal for lack of room",
     "blocked": "refusal by a block",
+    "refused_outside": "refusal outside a key's prefixes",
     "replayed": "replay",
     "unknown": "unknown outcome",
 }

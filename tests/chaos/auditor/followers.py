@@ -2,6 +2,7 @@
 
 from math import inf
 
+from chaos.auditor.actors import check_actor
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
 from chaos.auditor.settings import Settings, Version
 from chaos.plan import IDLE_PREFIX, IDLE_SECONDS
@@ -18,6 +19,7 @@ class Followers:
         recorded, before, seen = record["budget"], budget.settings, self._findings.events
         settings, prefix = Settings.recorded(recorded), recorded.get("default")
         own = self._checked_own(budget, at, recorded, settings)
+        self._check_actor(budget, at, record)
         seen["first use under a default"] += prefix is not None and not before and not own
         if before:
             seen["follower taking on a change"] += record["actor"] == "default"
@@ -44,7 +46,15 @@ class Followers:
                 self._violate(budget, f"nobody asked that its own {name} go from {old} to {new}")
         return own if is_follower else {name: value for name, value in own.items() if value != unset[name]}
 
+    def _check_actor(self, budget, at, record):
+        if record["actor"] in ("default", "daemon"):
+            return
+        if not (requests := budget.timeline.requests_at(at)):
+            self._violate(budget, f"{record['actor']} is on record as changing it, and nobody asked for that")
+        check_actor(self._findings, budget.name, record, requests)
+
     def delete(self, budget, at, record):
+        self._check_actor(budget, at, record)
         if budget.settings:  # otherwise it drops only what was kept for it while it was unknown
             self._findings.events[self._checked_cause(budget, at, record["actor"])] += 1
         kept = budget.own if record["actor"] == "default" else None

@@ -3,11 +3,22 @@
 from collections import Counter
 from decimal import Decimal
 
+from chaos.auditor.actors import check_actor
 from chaos.auditor.evidence import is_within_reach
 from chaos.auditor.findings import TICK_SECONDS
 from chaos.auditor.history import History
 from chaos.auditor.leases import check_leases
 from chaos.plan import JOB_PREFIX
+
+# The calls that can make each kind of change.
+_CAUSES = {
+    "reserved": ("reserve", "hold"),
+    "resized": ("resize",),
+    "progressed": ("progress", "note"),
+    "settled": ("settle",),
+    "refunded": ("refund",),
+    "released": ("release", "leave_hold"),
+}
 
 
 def check_hold(case, outages):
@@ -21,6 +32,7 @@ def check_hold(case, outages):
     case.findings.holds += 1
     _check_row(case, history)
     _check_causes(case, history)
+    _check_actors(case, history)
     _check_verdicts(case, history)
     settled = {amount for amount, _ in history.of_kind("settled")}
     for call in case.calls:
@@ -60,15 +72,10 @@ def _check_row(case, history):
 def _check_causes(case, history):
     """Every change needs a call that was neither refused nor rolled back, and no call explains two."""
 
-    def figures(*ops):
-        return Counter(call.figure for call in case.possible(*ops))
-
-    for kind, promise, asked in [
-        ("reserved", "1", figures("reserve", "hold")),
-        ("resized", "1", figures("resize")),
-        ("progressed", "3", figures("progress", "note")),
-        ("settled", "3", figures("settle")),
-    ]:
+    for kind, promise in [("reserved", "1"), ("resized", "1"), ("progressed", "3"), ("settled", "3")]:
+        asked = Counter(call.figure for call in case.possible(*_CAUSES[kind]))
+        if kind == "reserved" and case.unreserved:
+            asked[0] += 1
         if unasked := Counter(amount for amount, _ in history.of_kind(kind)) - asked:
             case.violate(promise, f"{kind} at {list(unasked)}, which no call accounts for")
     refunds = {call.arguments["reference"]: call.figure for call in case.possible("refund")}
@@ -77,8 +84,18 @@ def _check_causes(case, history):
         case.violate("3", f"refunded {list(unasked)}, which no call accounts for")
     has_tried_to_settle = any(call.op == "settle" and call.way == "block" for call in case.calls)
     releasers = case.possible("release") if has_tried_to_settle else case.possible("release", "leave_hold")
-    if history.of_kind("released") and not releasers:
+    # Nothing renews the hold of an unreserved block, so each of its reports closes it.
+    if history.of_kind("released") and not releasers and not case.unreserved:
         case.violate("4", "it was released, and nobody asked for that")
+
+
+def _check_actors(case, history):
+    for kind, ops in _CAUSES.items():
+        for amount, record in history.of_kind(kind):
+            causes = [call for call in case.possible(*ops) if call.figure in (amount, None)]
+            if kind == "released" and case.unreserved:
+                causes.append(case.unreserved)
+            check_actor(case.findings, case.subject, record, causes)
 
 
 def _check_verdicts(case, history):

@@ -6,6 +6,7 @@ from chaos.auditor.findings import CLOCK_SLACK_SECONDS
 
 _RENEWALS = ("reserve", "hold", "attach", "heartbeat", "progress")
 _GRACE_SECONDS = 5
+_LATE_HOLD_TTL = 60
 # A daemon takes contact with gaps of up to this long for unbroken.
 _LONGEST_GAP_SECONDS = 2
 
@@ -13,7 +14,7 @@ _LONGEST_GAP_SECONDS = 2
 def check_leases(case, history, outages):
     if not (reserves := case.possible("reserve", "hold")):
         return
-    ttl, stored_end = reserves[0].arguments["ttl"], case.rows[0]["lease_end"]
+    ttl, stored_end = _LATE_HOLD_TTL if case.has_late_hold else reserves[0].arguments["ttl"], case.rows[0]["lease_end"]
     first_asked_at = min(call.asked_at for call in reserves)
     if any(record["at"] < first_asked_at - CLOCK_SLACK_SECONDS for record in case.records):
         case.violate("6", "a record is older than the call that took the hold")
@@ -22,7 +23,8 @@ def check_leases(case, history, outages):
             case.violate("4", f"with ttl {ttl} it is {history.state}, and its lease ends at {stored_end}")
         return
 
-    promised_end = max((_lease_end(case, call, ttl) for call in case.possible(*_RENEWALS) if call.is_done), default=0)
+    renewals = [call for call in case.possible(*_RENEWALS) if call.is_done and call.answer]
+    promised_end = max((_lease_end(case, call, ttl) for call in renewals), default=0)
     if stored_end < promised_end - CLOCK_SLACK_SECONDS:
         case.violate("on disk", f"its lease ends {promised_end - stored_end:.3f} s before an acknowledged one")
     for _, record in history.of_kind("expired"):

@@ -10,6 +10,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from chaos.auditor.actors import check_actor
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
 
 OPS = ("set_budget", "delete_budget", "set_default", "delete_default", "sync")
@@ -57,6 +58,7 @@ class Request(NamedTuple):
     fields: dict | None  # None asks for its deletion
     unset: tuple
     is_prune: bool
+    actor: str
 
 
 class Version(NamedTuple):
@@ -107,7 +109,8 @@ class Timelines:
     def add_call(self, call):
         def add(timeline, given, is_done=call.is_done):
             fields, unset = (None, ()) if given is None else (_fields(given), given.get("unset", ()))
-            request = Request(call.asked_at, call.ended_by, is_done, fields, unset, call.op == "sync" and given is None)
+            is_prune = call.op == "sync" and given is None
+            request = Request(call.asked_at, call.ended_by, is_done, fields, unset, is_prune, call.actor)
             insort(timeline.requests, request, key=_asked_at)
 
         asked = call.arguments
@@ -125,7 +128,8 @@ class Timelines:
         else:
             add(timeline, None, is_done=call.is_done and call.answer["existed"])
 
-    def change_default(self, prefix, at, settings):
+    def change_default(self, record, at, settings):
+        prefix = record["prefix"]
         timeline = self.defaults[prefix]
         before = timeline.settings or Settings()
         causes = [
@@ -135,6 +139,7 @@ class Timelines:
         ]
         if not causes:
             self._findings.violate("settings", f"nobody asked that the default {prefix} become {settings}")
+        check_actor(self._findings, prefix, record, causes)
         acknowledged_at = max((cause.ended_by if cause.is_done else inf for cause in causes), default=inf)
         timeline.versions.append(Version(at, settings, acknowledged_at))
 
@@ -145,7 +150,11 @@ class Timelines:
                 if request.is_done and not any(version.meets(request.fields) for version in versions):
                     self._findings.violate("on disk", f"{name}: {request} was acknowledged, and never took effect")
 
+    def surely_had_default(self, name, start, end):
+        return any(
+            name.startswith(prefix) and each.surely_existed(start, end) for prefix, each in self.defaults.items()
+        )
+
     def check_is_unknown(self, name, call):
-        for prefix, timeline in self.defaults.items():
-            if name.startswith(prefix) and timeline.surely_existed(call.asked_at, call.ended_by):
-                self._findings.violate("settings", f"{name} was unknown, though the default {prefix} existed: {call}")
+        if self.surely_had_default(name, call.asked_at, call.ended_by):
+            self._findings.violate("settings", f"{name} was unknown, though it had a default: {call}")

@@ -1,0 +1,34 @@
+"""Blocks that ran unreserved in an outage. Their calls count as done once their ledger has nothing left to send."""
+
+from decimal import Decimal
+
+from chaos.plan import BUDGETS
+
+
+def check_unreserved(case, timelines):
+    """That the cost is there just once, on the one hold of its reference. The rest is checked as for any hold."""
+    entry, seen = case.unreserved, case.findings.events
+    charged = sum(Decimal(charge["amount"]) for charge in case.charges)
+    totals = [call.figure for call in case.possible("note", "progress")]
+    settled = [call.figure for call in case.possible("settle")]
+    cost = settled[0] if settled else max(totals, default=0)
+    ending = [call for call in case.calls if call.op == "leave_hold" or call.way == "end"]
+    if not ending or not all(call.is_done for call in ending):
+        seen["unreserved block whose process was killed"] += 1
+        if charged not in (0, cost, *totals):
+            case.violate("3", f"it ran unreserved and reported {[*totals, *settled]}, but it is charged {charged}")
+    elif not case.rows and not all(_existed(name, timelines, entry, ending[-1]) for name in _names(entry)):
+        seen["unreserved block with no budget to charge"] += 1
+    elif charged != cost or [row["id"] for row in case.rows] != [entry.answer["id"]]:
+        case.violate("3", f"it ran unreserved and cost {cost}, but it is charged {charged}, on {case.rows}")
+    else:
+        seen["unreserved block's cost"] += 1
+        seen["unreserved block whose reserve had landed"] += not case.has_late_hold
+
+
+def _names(entry):
+    return [entry.arguments["tenant"], *entry.arguments["also"]]
+
+
+def _existed(name, timelines, entry, ending):
+    return name in BUDGETS or timelines.surely_had_default(name, entry.asked_at, ending.told_at)
