@@ -100,7 +100,10 @@ class Allowance:
 
 @dataclass(frozen=True, slots=True)
 class Spend:
-    """The sum and the number of the charges under one key. The key is None for those that lack a metadata key."""
+    """The sum and the number of the charges under one key.
+
+    The key is None for those that lack a metadata key, or whose tenant has been erased.
+    """
 
     key: str | None
     spent: Decimal
@@ -113,9 +116,9 @@ class Entry:
 
     at: datetime
     day: date
-    kind: Literal["charge", "refund", "adjustment", "grant", "expiry"]
+    kind: Literal["charge", "refund", "adjustment", "grant", "expiry", "pruned"]
     amount: Decimal
-    balance: Decimal | None  # credit less spend after it, if the budget is prepaid
+    balance: Decimal | None  # credit less spend after it, if the budget is prepaid and no later charge is pruned
     tenant: str
     hold_id: UUID | None
     reference: str

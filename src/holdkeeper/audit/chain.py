@@ -1,12 +1,21 @@
 """Seal and read the chain in the database."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from holdkeeper.audit.record import FIELDS, Head, Record
 from holdkeeper.db.connection import Database
+from holdkeeper.errors import HoldkeeperError
+
+T = TypeVar("T")
 
 _PAGE_RECORDS = 1000
+
+
+class Overtaken(HoldkeeperError):
+    """Pruning has removed records that a reader had yet to read."""
 
 
 def seal(database: Database, upto: int | None = None, between_batches: Callable[[], object] = lambda: None) -> Head:
@@ -40,11 +49,33 @@ def read_page(database: Database, after: int | None, upto: int | None = None) ->
 
 def read_chain(database: Database) -> Iterator[Record]:
     """Every record that the table has now, a page at a time, with no long snapshot to hold back a vacuum."""
-    [row] = database.rows("SELECT coalesce(max(seq), 0) AS last FROM holdkeeper.audit")
-    after = None
-    while page := read_page(database, after, row["last"]):
+    [row] = database.rows(
+        "SELECT (SELECT coalesce(max(seq), 0) FROM holdkeeper.audit) AS last, cut_seq FROM holdkeeper.last_checkpoint"
+    )
+    after, next_seq = None, row["cut_seq"] + 1
+    while True:
+        page = read_page(database, after, row["last"])
+        has_gap = page[0]["seq"] > next_seq if page else next_seq <= row["last"]
+        if has_gap and last_cut(database) >= max(next_seq, row["cut_seq"] + 1):
+            raise Overtaken("Records were pruned while they were being read; try again.")
+        if not page:
+            return
         yield from page
         after = page[-1]["seq"]
+        next_seq = after + 1
+
+
+def last_cut(database: Database) -> int:
+    """The seq of the last record that has been pruned, or 0."""
+    cut_seq: int = database.rows("SELECT cut_seq FROM holdkeeper.last_checkpoint")[0]["cut_seq"]
+    return cut_seq
+
+
+def despite_pruning(read: Callable[[], T]) -> T:
+    """Call something that reads the chain, and again whenever pruning overtakes it."""
+    while True:
+        with suppress(Overtaken):
+            return read()
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,9 @@ class Head:
         return cls(int(found[1]), found[2])
 
 
+EMPTY = Head(0, GENESIS)
+
+
 def chain_hash(record: Record) -> str:
     body = {key: value for key, value in record.items() if key != "chain"}
     text = canonical_json(body).encode(errors="surrogatepass")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, reports, running, serve, ui
+from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, prune, reports, running, serve, ui
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.cli.signals import deliver_stop_signals
 from holdkeeper.db.url import url_variable
@@ -48,6 +48,7 @@ app.command("expiry-status", hidden=True)(health.status)
 for _report in (reports.spend, reports.statement, reports.credits):
     app.command()(_report)
 app.command()(policy.reconcile)
+app.command()(prune.prune)
 app.command()(ui.ui)
 app.command()(serve.serve)
 for _name, _group in {"budget": budget.app, "holds": holds.app, "policy": policy.app, "audit": audit.app}.items():

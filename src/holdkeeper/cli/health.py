@@ -44,7 +44,7 @@ def _print_status(found: health.Status) -> None:
 def check(url: Url = None, as_json: Json = False) -> None:
     """Verify the chain, and that each budget's totals equal its holds and its audit records. Exits 1 if not."""
     with open_database(url) as database, progress_bar() as bar:
-        found = books.check(database, lambda records, head: bar.track(records, head.seq, description="Checking"))
+        found = books.check(database, lambda records, count: bar.track(records, count, description="Checking"))
     if as_json:
         print_json(found)
     elif found.ok:

@@ -22,6 +22,7 @@ from holdkeeper.cli.output import note_if_cut, print_fields, print_json, print_t
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.model import Hold
 from holdkeeper.reports import holds
+from holdkeeper.reports.pruned import pruning_note
 from holdkeeper.values import format_duration, trim
 
 app = command_group("Inspect holds, and close them as an operator.")
@@ -73,7 +74,8 @@ def show(
         id_or_reference = pasted.hold_reference(database, id_or_reference, tenant)
         found = holds.search_holds(database, id_or_reference, tenant)
         if not found:
-            raise UnknownHold(f"No hold has the id or reference {id_or_reference!r}; see `holdkeeper holds list`.")
+            problem = f"No hold has the id or reference {id_or_reference!r}; see `holdkeeper holds list`."
+            raise UnknownHold(problem + pruning_note(database))
         if len(found) > 1:
             tenants = ", ".join(repr(hold["tenant"]) for hold in found[:5])
             raise InvalidInput(f"Several tenants use this reference ({tenants}); choose one with --tenant.")

@@ -33,7 +33,7 @@ class Scripts:
 
     def logic(self) -> list[str]:
         """Today's functions, views and triggers. They hold no data, so they can be run again at any time."""
-        folders = ("common", "ledger", "reports") if self.kind == "ledger" else ("common", self.kind)
+        folders = ("common", "ledger", "reports", "prune") if self.kind == "ledger" else ("common", self.kind)
         return [self._read(file) for folder in folders for file in numbered_files(FOLDER / folder)]
 
     def privileges(self) -> str:

@@ -33,7 +33,9 @@ _STREAM_SECONDS = 3600
 _SPOOL_BYTES = 8 << 20  # kept in memory
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_CURSOR = re.compile(r"(([0-9]{1,17})_([0-9]{1,18})_(-?[0-9]{1,40}(?:\.[0-9]{1,12})?)?)_[0-9a-f]{8}")
+_CURSOR = re.compile(r"(([0-9]{1,17})_([0-9]{1,18})_(-?[0-9]{1,40}(?:\.[0-9]{1,12})?)?(?:p([0-9]{1,18}))?)_[0-9a-f]{8}")
+_SPEND_ARGUMENTS = "%(first)s::date, %(last)s::date, %(by)s::text, %(tenant)s::text, %(prefixes)s::text[]"
+_CURSOR_ARGUMENT = "ROW(%(at)s::timestamptz, %(place)s::bigint, %(opening)s::numeric, %(pruned)s::bigint)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +45,13 @@ class Report(Generic[Row]):
     function: str  # a call of the report's SQL function
     params: dict[str, Any]  # its `tenant` is the budget that must be known, if any
     make_row: Callable[..., Row]
+    pruned_refusal: str = "NULL"  # SQL for its refusal, if it would need what has been pruned
 
     @property
     def sql(self) -> str:
         # The outer join leaves a row for the refusal when the report has none. Reading `installation` makes a report
         # wait for a migration before it locks any table that the migration needs.
-        return f"""SELECT * FROM holdkeeper.report_refusal(%(tenant)s::text) refusal
+        return f"""SELECT * FROM coalesce(holdkeeper.report_refusal(%(tenant)s::text), {self.pruned_refusal}) refusal
                    LEFT JOIN holdkeeper.{self.function} WITH ORDINALITY ON true
                    WHERE EXISTS (SELECT FROM holdkeeper.installation) ORDER BY ordinality"""
 
@@ -81,9 +84,10 @@ def spend(
     if not re.fullmatch(r"tenant|day|budget|metadata\..+", to_text(by, "by"), re.DOTALL):
         raise InvalidInput(f"by must be tenant, day, budget or metadata.KEY, not {brief(by)}.")
     return Report(
-        "spend_report(%(first)s::date, %(last)s::date, %(by)s::text, %(tenant)s::text, %(prefixes)s::text[])",
+        f"spend_report({_SPEND_ARGUMENTS})",
         _days(first, last) | {"by": by, "tenant": to_optional_text(budget, "budget"), "prefixes": _prefixes(prefix)},
         Spend,
+        f"holdkeeper.spend_refusal({_SPEND_ARGUMENTS})",
     )
 
 
@@ -109,11 +113,11 @@ def statement(
     days = _days(date.min if first is None else first, date.max if last is None else last)
     page = {"tenant": to_text(tenant, "tenant"), "limit": limit, "newest_first": bool(newest_first)}
     return Report(
-        """statement_report(%(tenant)s::text, %(first)s::date, %(last)s::date,
-                            ROW(%(at)s::timestamptz, %(place)s::bigint, %(opening)s::numeric),
-                            %(limit)s::integer, %(newest_first)s::boolean)""",
+        f"""statement_report(%(tenant)s::text, %(first)s::date, %(last)s::date, {_CURSOR_ARGUMENT},
+                             %(limit)s::integer, %(newest_first)s::boolean)""",
         {"first": first and days["first"], "last": last and days["last"]} | page | _position(tenant, after),
         partial(_entry, tenant),
+        f"holdkeeper.statement_refusal(%(tenant)s::text, {_CURSOR_ARGUMENT})",
     )
 
 
@@ -132,8 +136,11 @@ def whole_statement(
         page.clear()  # before the next one is read
 
 
-def _entry(budget: str, at: datetime, place: int, opening: Decimal | None, metadata: Any, **fields: Any) -> Entry:
+def _entry(
+    budget: str, at: datetime, place: int, opening: Decimal | None, pruned: int | None, metadata: Any, **fields: Any
+) -> Entry:
     position = f"{(at - _EPOCH) // _MICROSECOND}_{place}_{'' if opening is None else format_amount(opening)}"
+    position += f"p{pruned}" if pruned else ""
     return Entry(at=at.astimezone(UTC), metadata=metadata or {}, cursor=_cursor(budget, position), **fields)
 
 
@@ -145,11 +152,16 @@ def _cursor(budget: str, position: str) -> str:
 def _position(budget: str, after: object) -> dict[str, Any]:
     """The fields of the cursor that `_entry` wrote."""
     if after is None:
-        return dict.fromkeys(("at", "place", "opening"))
+        return dict.fromkeys(("at", "place", "opening", "pruned"))
     cursor = after.cursor if isinstance(after, Entry) else after
     if not isinstance(cursor, str) or not (found := _CURSOR.fullmatch(cursor)) or cursor != _cursor(budget, found[1]):
         raise InvalidInput(f"after must be an entry of this statement or its cursor, not {brief(after)}.")
-    return {"at": _EPOCH + int(found[2]) * _MICROSECOND, "place": int(found[3]), "opening": found[4]}
+    return {
+        "at": _EPOCH + int(found[2]) * _MICROSECOND,
+        "place": int(found[3]),
+        "opening": found[4],
+        "pruned": found[5],
+    }
 
 
 def _days(first: object, last: object) -> dict[str, Any]:

@@ -17,9 +17,11 @@ HoldReport: TypeAlias = dict[str, Any]
 _COLUMNS = f"{HOLD_COLUMNS}, trim_scale(reserved) AS reserved, trim_scale(net_cost) AS net_cost, covered_by"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
-# One statement reads both tables. With two, a change that was sealed in between would be missed.
+# One statement reads all the tables. With two, a change that was sealed in between would be missed.
 _HISTORY = """
-    SELECT seq, NULL::bigint AS id, ts_ns, extra FROM holdkeeper.audit
+    SELECT seq, NULL::bigint AS id, ts_ns, extra
+    FROM (SELECT seq, ts_ns, extra FROM holdkeeper.carried_record
+          UNION ALL SELECT seq, ts_ns, extra FROM holdkeeper.audit) sealed
     WHERE (extra ->> 'hold_id') COLLATE "C" = %(hold_id)s::text
     UNION ALL
     SELECT NULL, id, ts_ns, extra FROM holdkeeper.unsealed WHERE hold_id = %(hold_id)s::uuid

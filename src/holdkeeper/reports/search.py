@@ -5,12 +5,13 @@ from typing import Any
 from holdkeeper.db.connection import Database
 from holdkeeper.values import to_text, trim
 
-# The receipt of a refund of everything has no amount.
+# The receipt of a refund of everything has no amount. Once its hold is pruned, that is unknown.
 _RECEIPTS = """
     SELECT op AS kind, tenant_id AS tenant, reference, hold_id, note, at, holdkeeper.local_day(budget, at) AS day,
            coalesce(amount, (SELECT -sum(amount) FROM holdkeeper.charge
                              WHERE (hold_id, kind) = (receipt.hold_id, 'refund')
-                               AND reference = receipt.reference COLLATE "default"), 0) AS amount
+                               AND reference = receipt.reference COLLATE "default"),
+                    (SELECT 0 FROM holdkeeper.hold WHERE id = receipt.hold_id)) AS amount
     FROM holdkeeper.receipt JOIN holdkeeper.budget USING (tenant_id)
     WHERE reference = %s AND op IN ('grant', 'refund', 'adjust')
     ORDER BY at DESC, tenant_id, op LIMIT %s OFFSET %s

@@ -108,7 +108,8 @@ BEGIN
             (readers, 'reading', '{clock, backlog, reserved, is_covered, links_of, is_refused_by, due_moves}'),
             (readers, 'reading', '{spend_report, statement_report, credits_report, daily_spend_report, report_refusal,
                                    count_charges}'),
-            (readers, 'reading', '{settings_record, default_record, allowance_record, key_record}')
+            (readers, 'reading', '{settings_record, default_record, allowance_record, key_record}'),
+            (readers, 'reading', '{checkpoint_problem, spend_refusal, statement_refusal}')
         ), ours AS MATERIALIZED (
             SELECT pg_proc.oid::regprocedure AS signature, proname AS name, prosecdef, provolatile, prosrc, lanname
             FROM pg_proc JOIN pg_language ON pg_language.oid = prolang WHERE pronamespace = 'holdkeeper'::regnamespace

@@ -18,6 +18,7 @@ from holdkeeper.events.store import list_events
 from holdkeeper.model import Spend
 from holdkeeper.reports import browsing, budget_details, budgets, finance, holds
 from holdkeeper.reports.credit_outlook import with_outlook
+from holdkeeper.reports.pruned import last_pruned_day
 from holdkeeper.reports.settings import stored_budget
 from holdkeeper.web import address
 from holdkeeper.web.rendering import DIGITS, render
@@ -71,12 +72,22 @@ def spend(request: Request, database: Database) -> Response:
     by = f"metadata.{query['key']}" if query.get("key") else query.get("by")
     if by and by != "tenant" and not by.startswith("metadata."):
         raise InvalidInput("“by” must be tenant or metadata.KEY.")
-    if not by and not budget_details.has_more_charges(database, tenant, *days, than=_MOST_CHARGES_SPLIT_UNASKED):
+    pruned_day = last_pruned_day(database, tenant, *days)
+    if pruned_day:
+        by = None
+    elif not by and not budget_details.has_more_charges(database, tenant, *days, than=_MOST_CHARGES_SPLIT_UNASKED):
         by = "tenant" if has_members or not splits else splits[0]
     split, totals = None, None
     if by:
         split, totals = _largest_first(request, finance.spend(*days, by, tenant).stream(database), tenant)
-    found = {"has_members": has_members, "splits": splits, "by": by, "split": split, "totals": totals}
+    found = {
+        "has_members": has_members,
+        "splits": splits,
+        "by": by,
+        "split": split,
+        "totals": totals,
+        "pruned_day": pruned_day,
+    }
     by_day = budget_details.daily_spend(database, tenant, *days)
     return render(request, "spend", first=first, last=last, days=by_day, **common, **found)
 

@@ -10,6 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from holdkeeper.db.connection import Database
 from holdkeeper.errors import InvalidInput, UnknownHold
 from holdkeeper.reports import browsing, budget_details, budgets, holds
+from holdkeeper.reports.pruned import pruning_note
 from holdkeeper.reports.search import receipts, trim_unless_exact
 from holdkeeper.reports.story import story
 from holdkeeper.values import to_hold_id, trim
@@ -49,7 +50,10 @@ def search(request: Request, database: Database) -> Response:
     is_found = whole_name or any(page.rows or page.number > 1 for page in found.values())
     found["budgets"] = found["budgets"].mapped(partial(browsing.with_figures, database))
     code = 200 if is_found else 404
-    return render(request, "search", code, text=text, whole_name=whole_name, is_found=is_found, **found)
+    note = "" if is_found else pruning_note(database)
+    return render(
+        request, "search", code, text=text, whole_name=whole_name, is_found=is_found, pruning_note=note, **found
+    )
 
 
 def _only_match(found: dict[str, Page], whole_name: str | None) -> str | None:
@@ -69,11 +73,12 @@ def hold(request: Request, database: Database) -> Response:
     found = next((match for match in matches if match["id"] == hold_id), None)
     steps = story(database, hold_id, has_ledger=has_ledger)
     if not found and not steps:
-        raise UnknownHold(
+        problem = (
             f"No hold has the id {hold_id}."
             if has_ledger
             else f"The chain has nothing on {hold_id}. On a gateway's database it records only the holds that expired."
         )
+        raise UnknownHold(problem + pruning_note(database))
     return render(
         request,
         "hold",

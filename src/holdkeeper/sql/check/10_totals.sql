@@ -18,6 +18,9 @@ WITH of_records AS (
         FROM of_records, unnest(tenant || also) name, LATERAL (VALUES
             ('held', 'audit records', held), ('spent', 'audit records', charge), ('spent', 'holds', adjusted)
         ) v(figure, source, amount)
+    UNION ALL SELECT tenant_id, 'spent', source, spent
+        FROM (SELECT tenant_id, sum(spent) AS spent FROM holdkeeper.pruned_total GROUP BY 1) pruned,
+             unnest('{holds, charges, audit records}'::text[]) source
 ), total AS (
     SELECT name, figure, jsonb_object_agg(source, amount::text) AS sums
     FROM (SELECT name, figure, source, sum(amount) AS amount FROM part GROUP BY 1, 2, 3) by_source GROUP BY 1, 2

@@ -15,7 +15,10 @@ WITH zone_span AS (
 )
 SELECT name, format('has spent %s on %s, but its audit records add up to %s',
                     trim_scale(coalesce(spent, 0)), day, trim_scale(coalesce(derived, 0)))
-FROM (SELECT name, day, sum(charge) AS derived FROM recorded GROUP BY name, day) by_day
+FROM (SELECT name, day, sum(charge) AS derived
+      FROM (SELECT name, day, charge FROM recorded
+            UNION ALL SELECT tenant_id, day, spent FROM holdkeeper.pruned_total) kept_and_pruned
+      GROUP BY name, day) by_day
 FULL JOIN holdkeeper.daily_spend stored(name, day, spent) USING (name, day)
 WHERE coalesce(spent, 0) <> coalesce(derived, 0)
 UNION ALL

@@ -2,8 +2,7 @@
 
 WITH latest AS (
     SELECT DISTINCT ON (1) extra ->> 'prefix' COLLATE "C" AS prefix, extra -> 'budget' AS recorded
-    FROM (SELECT seq AS place, extra FROM holdkeeper.audit
-          UNION ALL SELECT (SELECT seq FROM holdkeeper.chain_head) + id, extra FROM holdkeeper.unsealed) every
+    FROM holdkeeper.every_record
     WHERE extra ->> 'kind' IN ('ai.default_set', 'ai.default_deleted') ORDER BY 1, place DESC
 )
 SELECT prefix || '*', 'has another default than the audit records give it'

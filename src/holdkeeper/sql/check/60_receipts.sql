@@ -7,7 +7,8 @@ WITH receipted(op, kinds, word) AS (
 ), both_sides AS (
     SELECT tenant_id AS tenant, word, hold_id, at, amount, 1 AS copies FROM holdkeeper.receipt JOIN receipted USING (op)
     UNION ALL
-    SELECT tenant, word, hold_id, at, CASE WHEN records.kind = 'credit_debited' THEN -amount ELSE amount END, -1
+    SELECT tenant, word, coalesce(hold_id, pruned_hold_id), at,
+           CASE WHEN records.kind = 'credit_debited' THEN -amount ELSE amount END, -1
     FROM holdkeeper.records JOIN receipted ON records.kind = ANY (kinds)
 )
 SELECT tenant, format('has %s receipt for the %s at %s',

@@ -3,8 +3,7 @@
 WITH latest AS (
     SELECT DISTINCT ON (1) extra #>> '{key, name}' COLLATE "C" AS name, extra -> 'key' AS recorded,
            extra ->> 'kind' = 'ai.key_revoked' AS is_revoked
-    FROM (SELECT seq AS place, extra FROM holdkeeper.audit
-          UNION ALL SELECT (SELECT seq FROM holdkeeper.chain_head) + id, extra FROM holdkeeper.unsealed) every
+    FROM holdkeeper.every_record
     WHERE extra ->> 'kind' IN ('ai.key_created', 'ai.key_revoked') ORDER BY 1, place DESC
 ), stored AS (
     SELECT name, holdkeeper.key_record(api_key)::jsonb AS own, revoked_at FROM holdkeeper.api_key

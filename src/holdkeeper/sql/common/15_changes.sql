@@ -45,6 +45,7 @@ LANGUAGE sql STABLE AS $$
         '"amount_usd":"' || holdkeeper.amount_text(pending.amount) || '"',
         '"budget":' || json_strip_nulls(pending.budget)::text,
         '"charge_usd":"' || holdkeeper.amount_text(pending.charge) || '"',
+        '"checkpoint":' || json_strip_nulls(pending.checkpoint)::text,
         '"credit":' || json_strip_nulls(pending.credit)::text,
         '"expired_hold_ids":' || to_json(pending.expired_hold_ids)::text,
         '"expires_at":"' || holdkeeper.time_text(pending.expires_at) || '"',
@@ -70,3 +71,9 @@ LANGUAGE sql STABLE AS $$ SELECT (extract(epoch FROM at) * 1000000)::bigint * 10
 CREATE OR REPLACE VIEW holdkeeper.unsealed AS
 SELECT id, hold_id, holdkeeper.nanoseconds(at) AS ts_ns, holdkeeper.record_fields(pending)::jsonb AS extra
 FROM holdkeeper.audit_pending pending;
+
+-- Those that pruning has carried over, then the chain, then those. `place` gives their order.
+CREATE OR REPLACE VIEW holdkeeper.every_record AS
+SELECT seq AS place, ts_ns, extra FROM holdkeeper.carried_record
+UNION ALL SELECT seq, ts_ns, extra FROM holdkeeper.audit
+UNION ALL SELECT (SELECT seq FROM holdkeeper.chain_head) + id, ts_ns, extra FROM holdkeeper.unsealed;

@@ -1,8 +1,14 @@
 -- The sealer. It runs inside the server so that no client can forge a record, or stall while it has the head locked.
 
+-- The record at the last checkpoint's cut exists only inside the step of pruning that is about to delete it.
 CREATE OR REPLACE FUNCTION holdkeeper.refuse_edit() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN
+    IF TG_OP = 'DELETE' AND EXISTS (
+        SELECT FROM holdkeeper.audit WHERE seq = (SELECT cut_seq FROM holdkeeper.last_checkpoint))
+    THEN
+        RETURN NULL;
+    END IF;
     RAISE EXCEPTION 'holdkeeper.audit is append-only' USING ERRCODE = 'insufficient_privilege';
 END $$;
 

@@ -110,5 +110,8 @@ CREATE OR REPLACE FUNCTION holdkeeper.without_hold(hold_id uuid) RETURNS json
 LANGUAGE sql STABLE AS $$
     SELECT CASE WHEN EXISTS (SELECT FROM holdkeeper.hold WHERE id = hold_id)
                 THEN json_build_object('status', 'busy', 'message', NULL, 'hold_id', hold_id)
-                ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', hold_id)) END
+                ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', hold_id) || coalesce((
+                    SELECT format(' Holds that closed before %s may have been pruned; record a late cost or a refund '
+                                  'of one with adjust.', holdkeeper.time_text(complete_from))
+                    FROM holdkeeper.horizon), '')) END
 $$;

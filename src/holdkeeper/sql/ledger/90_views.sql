@@ -39,7 +39,7 @@ SELECT tenant_id AS tenant, day, refused, observed FROM holdkeeper.refusal_count
 CREATE OR REPLACE VIEW holdkeeper.daily_spend AS
 SELECT tenant_id AS tenant, period AS day, trim_scale(spent_usd) AS spent FROM holdkeeper.daily_total;
 
--- The audit records about budgets, sealed or not, with one for each expiry. `place` gives their order.
+-- The audit records about budgets, carried, sealed or neither, with one for each expiry. `place` gives their order.
 CREATE OR REPLACE VIEW holdkeeper.records AS
 SELECT place, 'epoch'::timestamptz + ts_ns / 1000 * interval '1 us' AS at, substr(extra ->> 'kind', 4) AS kind,
        extra ->> 'tenant_id' AS tenant,
@@ -49,10 +49,10 @@ SELECT place, 'epoch'::timestamptz + ts_ns / 1000 * interval '1 us' AS at, subst
        (extra ->> 'amount_usd')::numeric AS amount,
        coalesce((extra ->> 'held_change_usd')::numeric, -(extra ->> 'refund_amount_usd')::numeric) AS held_change,
        (extra ->> 'charge_usd')::numeric AS charge, extra -> 'budget' AS settings,
-       (extra ->> 'expires_at')::timestamptz AS expires_at, extra -> 'credit' AS credit
-FROM (SELECT seq AS place, ts_ns, extra FROM holdkeeper.audit
-      UNION ALL
-      SELECT (SELECT seq FROM holdkeeper.chain_head) + id, ts_ns, extra FROM holdkeeper.unsealed) every
+       (extra ->> 'expires_at')::timestamptz AS expires_at, extra -> 'credit' AS credit,
+       (extra ->> 'hold_id') COLLATE "C" AS hold_key,  -- the hold's id as the indexes have it
+       (extra ->> 'pruned_hold_id')::uuid AS pruned_hold_id
+FROM holdkeeper.every_record
 WHERE extra ? 'tenant_id' AND extra ->> 'kind' NOT IN ('ai.hold_expired_started', 'ai.hold_expired_completed');
 
 -- These two stand among the host's own tables, where an ORM may drop them. So nothing of holdkeeper's uses them.

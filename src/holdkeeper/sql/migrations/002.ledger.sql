@@ -357,6 +357,30 @@ CREATE TABLE holdkeeper.api_key (
     revoked_at timestamptz
 );
 
+-- What pruned charges add up to, by budget and day. The name '' has the own charges of all budgets that were erased.
+CREATE TABLE holdkeeper.pruned_total (
+    tenant_id   text COLLATE "C" NOT NULL,
+    day         date NOT NULL,
+    spent       numeric NOT NULL,  -- by the budget's own zone, like daily_total
+    -- The rest go by the charges' dates, like reports.
+    charged     numeric NOT NULL,
+    charges     bigint NOT NULL,
+    own_charged numeric NOT NULL,  -- these two leave out its members
+    own_charges bigint NOT NULL,
+    last_at     timestamptz,       -- of the last of these charges
+    PRIMARY KEY (tenant_id, day)
+);
+-- Only reports on all budgets state this condition, so no query on one budget can be planned with this index.
+CREATE INDEX pruned_total_by_day ON holdkeeper.pruned_total (day) WHERE charges + own_charges > 0;
+
+-- The moves of credit of budgets that were erased, added up under no name.
+CREATE TABLE holdkeeper.erased_credit (
+    day      date NOT NULL,
+    category text,
+    kind     text NOT NULL,
+    amount   numeric NOT NULL
+);
+
 -- What the SQL functions on budgets return. A host's own objects may depend on these, so they are made only once.
 CREATE TYPE holdkeeper.balance_result AS (
     status text, message text, cap numeric, spent numeric, held numeric, available numeric, period text,

@@ -19,16 +19,27 @@ BEGIN
         UNION ALL
         SELECT day, tenant_id, also, amount, metadata FROM holdkeeper.budget_charge
         WHERE budget_id = budget AND day = ANY (days)
-    ), keyed(name, amount) AS (
+    ), pruned AS NOT MATERIALIZED (  -- see spend_refusal() for what these cannot answer
+        SELECT *, grouped_by = 'budget' OR (grouped_by = 'day' AND budget IS NOT NULL) AS with_members
+        FROM holdkeeper.pruned_total total
+        WHERE day BETWEEN first_day AND last_day
+          AND CASE WHEN budget IS NULL THEN total.charges + own_charges > 0 ELSE tenant_id = budget END
+    ), keyed(name, amount, count) AS (
         SELECT CASE grouped_by WHEN 'tenant' THEN tenant_id
                                WHEN 'day' THEN to_char(day::timestamp, 'YYYY-MM-DD')
-                               ELSE metadata ->> metadata_key END, amount
+                               ELSE metadata ->> metadata_key END, amount, 1
         FROM chosen WHERE grouped_by <> 'budget' AND holdkeeper.has_prefix(tenant_id, prefixes)
         UNION ALL
-        SELECT name, amount FROM (SELECT unnest(tenant_id || also) AS name, amount FROM chosen) under_each
+        SELECT name, amount, 1 FROM (SELECT unnest(tenant_id || also) AS name, amount FROM chosen) under_each
         WHERE grouped_by = 'budget' AND holdkeeper.has_prefix(name, prefixes)
+        UNION ALL
+        SELECT CASE grouped_by WHEN 'day' THEN to_char(day::timestamp, 'YYYY-MM-DD') ELSE nullif(tenant_id, '') END,
+               CASE WHEN with_members THEN charged ELSE own_charged END,
+               CASE WHEN with_members THEN pruned.charges ELSE own_charges END
+        FROM pruned WHERE metadata_key IS NULL AND holdkeeper.has_prefix(tenant_id, prefixes)
     )
-    SELECT name COLLATE "C", trim_scale(sum(amount)), count(*) FROM keyed GROUP BY 1 ORDER BY 1;
+    SELECT name COLLATE "C", trim_scale(sum(amount)), sum(count)::bigint FROM keyed WHERE count > 0
+    GROUP BY 1 ORDER BY 1;
 END $$;
 
 -- The amounts of `spend` by day for one budget, but from its totals. Those go by the budget's zone, so it reads only
@@ -40,7 +51,15 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqsc
 DECLARE
     budget CONSTANT holdkeeper.budget := (SELECT stored FROM holdkeeper.budget stored WHERE tenant_id = name);
     days CONSTANT date[] := holdkeeper.charge_days(first_day - 2, last_day + 2);  -- zones differ by up to 26 hours
+    -- Its totals go with its pruned charges, so up to this day it adds up their sums and the charges that are left.
+    pruned_day CONSTANT date := least(
+        coalesce(holdkeeper.utc_day(holdkeeper.last_pruned_at(name)) + 2, '-infinity'), last_day);
 BEGIN
+    IF first_day <= pruned_day THEN
+        RETURN QUERY SELECT key::date, spent FROM holdkeeper.spend_report(first_day, pruned_day, 'day', name, NULL)
+                     WHERE spent <> 0;
+        first_day := pruned_day + 1;
+    END IF;
     RETURN QUERY
     WITH redated AS (
         SELECT chosen.day, at, amount FROM unnest(days) chosen(day), LATERAL (

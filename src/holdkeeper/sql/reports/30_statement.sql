@@ -16,15 +16,26 @@ CREATE TYPE holdkeeper.entry AS (
     category  text,
     metadata  jsonb,
     change    numeric,  -- to credit less spend
-    stage     integer,  -- within one instant: 1 for credit, 2 for charges, 3 for the expiries that calls caused
+    stage     integer,  -- within one instant: 1 for credit, 2 for charges, 3 for the expiries that calls caused,
+                        -- 4 for sums of pruned charges
     number    bigint    -- within a stage
 );
 -- Where a page ended. It carries the balance, so that the next page need not add up the past again.
 CREATE TYPE holdkeeper.statement_cursor AS (
     at      timestamptz,
     place   bigint,  -- among the entries of that instant
-    opening numeric  -- the balance just before that instant
+    opening numeric, -- the balance just before that instant
+    pruned  bigint   -- how many of the budget's charges were pruned, if that instant is not after them all
 );
+
+-- NULL unless charges around a cursor have become a sum since it was made, so that the next page would not fit on.
+CREATE OR REPLACE FUNCTION holdkeeper.statement_refusal(budget text, after holdkeeper.statement_cursor) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN after.at <= holdkeeper.last_pruned_at(budget)
+                 AND after.pruned IS DISTINCT FROM holdkeeper.pruned_charges(budget)
+                THEN holdkeeper.refusal('invalid_input', 'This part of the statement has been pruned since the last '
+                                        'page was read; begin again at the first page.') END
+$$;
 
 -- A grant's category and reference. One that is not stored yet is a renewal, under the allowance's present terms.
 CREATE OR REPLACE FUNCTION holdkeeper.grant_names(tenant text, grant_number integer)
@@ -75,6 +86,17 @@ RETURNS SETOF holdkeeper.entry LANGUAGE sql STABLE AS $$
     FROM holdkeeper.budget_charge WHERE budget_id = budget AND day = ANY (days) AND at BETWEEN since AND until
 $$;
 
+-- A day's pruned charges are one entry, at the time of the last of them.
+CREATE OR REPLACE FUNCTION holdkeeper.pruned_entries(budget text, since timestamptz, until timestamptz)
+RETURNS SETOF holdkeeper.entry LANGUAGE sql STABLE AS $$
+    SELECT last_at, day, 'pruned', trim_scale(charged), tenant_id, NULL::uuid, '',
+           format('The sum of this day''s pruned charges (%s)', charges), NULL::text, NULL::jsonb, -charged, 4,
+           (day - '1970-01-01')::bigint
+    FROM holdkeeper.pruned_total
+    WHERE tenant_id = budget AND day BETWEEN holdkeeper.utc_day(since) - 1 AND holdkeeper.utc_day(until) + 1
+      AND last_at BETWEEN since AND until
+$$;
+
 -- The times of up to `wanted` of a budget's charges, from the start of a span or from its end. They need not be the
 -- very nearest, but the nearer they are, the less a page reads. Days overlap when members are in different zones, so
 -- this looks beyond the first day that has enough.
@@ -114,12 +136,24 @@ END $$;
 CREATE OR REPLACE FUNCTION holdkeeper.balance_before(
     budget holdkeeper.budget, due holdkeeper.credit_move[], since timestamptz
 ) RETURNS numeric LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    -- Its totals go with its pruned charges, so up to here it adds up their sums and the charges that are left.
+    totals_from CONSTANT timestamptz := greatest(
+        since, holdkeeper.quarter_of(holdkeeper.last_pruned_at(budget.tenant_id)) + interval '15 minutes');
+    days CONSTANT date[] := CASE WHEN totals_from > since THEN
+        holdkeeper.charge_days(holdkeeper.utc_day(since) - 1, holdkeeper.utc_day(totals_from) + 1) END;
 BEGIN
     RETURN budget.cap - budget.spent
         - (SELECT coalesce(sum(change), 0) FROM holdkeeper.credit_entries(budget, due, since, 'infinity'))
         + (SELECT coalesce(sum(spent - backdated), 0) FROM holdkeeper.quarter_total
-           WHERE tenant_id = budget.tenant_id AND starts_at >= since)
-        + CASE WHEN budget.quarter >= since THEN budget.quarter_spent ELSE 0 END;
+           WHERE tenant_id = budget.tenant_id AND starts_at >= totals_from)
+        + CASE WHEN budget.quarter >= totals_from THEN budget.quarter_spent ELSE 0 END
+        + CASE WHEN totals_from = since THEN 0 ELSE (
+            SELECT coalesce(sum(amount), 0) FROM (
+                SELECT amount FROM holdkeeper.pruned_entries(budget.tenant_id, since, totals_from)
+                UNION ALL
+                SELECT amount FROM holdkeeper.charge_entries(budget.tenant_id, days, since, totals_from)
+                WHERE at < totals_from) earlier) END;
 END $$;
 
 -- The span of time that holds the next `wanted` entries of these days, beyond the instant `passed` if there is one.
@@ -145,16 +179,20 @@ BEGIN
     END IF;
     times := times || holdkeeper.nearest_credit_times(
         budget.tenant_id, due, first_day, last_day, since, until, wanted, newest_first);
+    times := times || ARRAY(
+        SELECT at FROM holdkeeper.pruned_entries(budget.tenant_id, since, until)
+        WHERE day BETWEEN first_day AND last_day);
     SELECT least(min(at), passed), greatest(max(at), passed) INTO since, until
     FROM (SELECT at FROM unnest(times) at ORDER BY CASE WHEN newest_first THEN at END DESC, at LIMIT wanted) page;
 END $$;
 
--- A NULL day leaves that end open. `place` and `opening` make a cursor, with `at`.
+-- A NULL day leaves that end open. `place`, `opening` and `pruned` make a cursor, with `at`.
+-- Sums do not say when in their day the charges came, so there is no balance before the last of them.
 CREATE OR REPLACE FUNCTION holdkeeper.statement_report(
     name text, first_day date, last_day date, after holdkeeper.statement_cursor, wanted integer, newest_first boolean
 ) RETURNS TABLE (
     at timestamptz, day date, kind text, amount numeric, balance numeric, tenant text, hold_id uuid, reference text,
-    note text, category text, metadata jsonb, place bigint, opening numeric
+    note text, category text, metadata jsonb, place bigint, opening numeric, pruned bigint
 ) LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_custom_plan SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
 SET jit = off AS $$
@@ -165,6 +203,7 @@ DECLARE
     budget CONSTANT holdkeeper.budget := CASE  -- with its settings, but not its totals, which few pages need
         WHEN holdkeeper.needs_resolving(stored, false) THEN holdkeeper.resolved(stored) ELSE stored END;
     due CONSTANT holdkeeper.credit_move[] := ARRAY(SELECT made FROM holdkeeper.due_moves(stored, now) made);
+    pruned_until CONSTANT timestamptz := coalesce(holdkeeper.last_pruned_at(name), '-infinity');
     since timestamptz;
     until timestamptz;
     days date[];
@@ -196,6 +235,8 @@ BEGIN
         SELECT * FROM holdkeeper.credit_entries(budget, due, since, until)
         UNION ALL
         SELECT * FROM holdkeeper.charge_entries(name, days, since, until)
+        UNION ALL
+        SELECT * FROM holdkeeper.pruned_entries(name, since, until)
     ), summed AS (
         SELECT *, row_number() OVER (PARTITION BY at ORDER BY stage, number, reference) AS place,
                known - coalesce(sum(change) FILTER (WHERE at < known_at) OVER (), 0)
@@ -203,8 +244,10 @@ BEGIN
                sum(change) OVER (PARTITION BY at ORDER BY stage, number, reference) AS change_so_far
         FROM entries
     )
-    SELECT at, day, kind, amount, trim_scale(opening + change_so_far), tenant, hold_id, reference, note, category,
-           metadata, place, trim_scale(opening)
+    SELECT at, day, kind, amount,
+           CASE WHEN (at, stage) >= (pruned_until, 4) THEN trim_scale(opening + change_so_far) END,
+           tenant, hold_id, reference, note, category, metadata, place, trim_scale(opening),
+           CASE WHEN at <= pruned_until THEN (SELECT holdkeeper.pruned_charges(name)) END
     FROM summed
     WHERE day BETWEEN first_day AND last_day
       AND (at = after.at AND CASE WHEN newest_first THEN place >= after.place ELSE place <= after.place END) IS NOT TRUE

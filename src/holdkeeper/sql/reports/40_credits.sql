@@ -22,10 +22,13 @@ BEGIN
           -- The others have nothing due, and asking is slow.
           AND (due_at <= now OR spent <> account.used OR budget.current_until = '-infinity')
     ), by_grant AS (
-        SELECT tenant_id, grant_number, day >= first_day AS is_within, kind, sum(amount) AS amount,
-               sum(CASE WHEN kind IN ('granted', 'renewed') THEN amount ELSE -amount END) AS change
-        FROM moves WHERE day <= last_day AND kind IN ('granted', 'renewed', 'used', 'expired', 'taken_back')
-        GROUP BY 1, 2, 3, 4
+        SELECT tenant_id, grant_number, day >= first_day AS is_within, kind, sum(amount) AS amount
+        FROM moves WHERE day <= last_day GROUP BY 1, 2, 3, 4
+    ), by_category AS (
+        SELECT category, is_within, kind, amount FROM by_grant, holdkeeper.grant_names(tenant_id, grant_number)
+        UNION ALL
+        SELECT category, day >= first_day, kind, amount FROM holdkeeper.erased_credit
+        WHERE day <= last_day AND tenant IS NULL AND holdkeeper.has_prefix('', prefixes)
     )
     SELECT category COLLATE "C",
            trim_scale(coalesce(sum(change) FILTER (WHERE NOT is_within), 0)),
@@ -34,6 +37,8 @@ BEGIN
            trim_scale(coalesce(sum(amount) FILTER (WHERE is_within AND kind = 'expired'), 0)),
            trim_scale(coalesce(sum(amount) FILTER (WHERE is_within AND kind = 'taken_back'), 0)),
            trim_scale(sum(change))
-    FROM by_grant, holdkeeper.grant_names(tenant_id, grant_number)
+    FROM by_category,
+         LATERAL (SELECT CASE WHEN kind IN ('granted', 'renewed') THEN amount ELSE -amount END) signed(change)
+    WHERE kind IN ('granted', 'renewed', 'used', 'expired', 'taken_back')
     GROUP BY 1 HAVING bool_or(is_within) OR sum(change) <> 0 ORDER BY 1;
 END $$;

@@ -1,0 +1,230 @@
+"""What goes, what stays, and what later calls get."""
+
+import os
+import subprocess
+import sys
+from datetime import date
+
+import psycopg
+import pytest
+from support import environment, holdkeeper, holdkeeper_json, migrated, sql
+from support.books import problems, spend
+from support.commands import BIN
+from support.holds import seed, states
+from support.output import lines, on_terminal
+from support.pages import code_blocks
+from support.pruning import (
+    DAY,
+    START,
+    archived,
+    archived_rows,
+    balances,
+    move_clock,
+    prune,
+    stored_rows,
+    verify_archives,
+)
+from support.releases import frozen_site
+from support.sweeping import tick
+
+from holdkeeper import Conflict, Ledger, UnknownHold, UnknownTenant
+from holdkeeper.local.binaries import find_binaries
+
+
+def dump(url):
+    return subprocess.check_output([find_binaries() / "pg_dump", url], text=True)
+
+
+def kept_references(url):
+    return set(states(url, by="idempotency_key"))
+
+
+def test_the_command_says_what_would_go_and_then_does_just_that(old_url, folder):
+    before, figures = stored_rows(old_url), balances(old_url)
+    command = ("prune", "--keep", "90d", "--archive", folder)
+    said = lines(old_url, *command)
+    assert said[0] == "Would prune, from before 2026-01-11T12:00:00Z:"
+    assert said[4:7] == ["4 closed holds", "5 charges", "2 events"]
+    assert said[-2:] == ["1 deleted budgets, with all their rows", "Nothing was changed; add --apply to do it."]
+    assert (stored_rows(old_url), folder.exists()) == (before, False)
+
+    shown = on_terminal(old_url, *command, "--apply")
+    assert "Archiving" in shown
+    assert all(line in " ".join(shown.split()) for line in said[3:-1])
+    assert before - stored_rows(old_url) == archived_rows(folder)
+    assert balances(old_url) == figures
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    assert folder.stat().st_mode & 0o777 == 0o700
+    [gone] = [line["row"] for line in archived(folder) if line["table"] == "hold" and line["row"]["metadata"]]
+    assert (gone["charged"], gone["created_at"]) == ("10.000000000001", "2026-01-01T12:00:00+00:00")
+    assert holdkeeper_json(old_url, *command, "--apply")["rows"] == {}
+    assert problems(old_url) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--keep 34d --no-archive", "from 35d"), ("--keep 90d", "either"), ("--keep 90d --archive=", "either")],
+)
+def test_bad_options_are_refused(options, cause):
+    assert cause in holdkeeper(None, "prune", *options.split(), "--apply", expect=2).stderr
+
+
+def test_late_calls_find_kept_holds_and_every_reference_but_a_pruned_holds(old_url, holds):
+    prune(old_url)
+    assert kept_references(old_url) >= {"open", "revisited", "recent"}
+    with Ledger(old_url) as ledger:
+        credit = ledger.balance("acct").available
+        for late in (
+            lambda: ledger.settle(holds.expired, 1),
+            lambda: ledger.refund(holds.refunded, reference="ticket"),
+        ):
+            with pytest.raises(UnknownHold, match="before 2026-03-07T12:00:00Z may have been pruned"):
+                late()
+        assert ledger.grant("acct", 100, reference="trial", expires=14 * 86400, category="trial").replayed
+        assert ledger.grant("team", 5, reference="raise").replayed
+        assert ledger.adjust("acct", 3, reference="storage").replayed
+        with pytest.raises(Conflict):
+            ledger.refund(holds.recent, reference="ticket")
+        assert ledger.balance("acct").available == credit
+        assert ledger.reserve("user:1", 1, ttl=None, reference="gone").id != holds.gone
+
+        # These give back charges of January, which frees room only under the cap for a lifetime.
+        ledger.refund(holds.revisited)
+        ledger.settle(holds.open, 2)
+        spent = {period: str(cap.spent) for period, cap in ledger.balance("team").by_period.items()}
+        assert spent == {"month": "1", "lifetime": "22.000000000001"}
+    assert problems(old_url) == []
+
+    move_clock(old_url, START + 200 * DAY)
+    prune(old_url)
+    assert kept_references(old_url) == {"gone"}
+    left = "SELECT count(*) FROM holdkeeper.{}"
+    assert [sql(old_url, left.format(table)) for table in ("charge", "quarter_total", "event")] == [[(0,)]] * 3
+    assert {op for (op,) in sql(old_url, "SELECT op FROM holdkeeper.receipt")} == {"grant", "adjust", "refund"}
+    assert problems(old_url) == []
+
+
+def test_a_refund_of_nothing_keeps_its_hold_and_a_hold_that_was_inserted_closed_goes(old_url, holds):
+    seed(old_url, state="refunded", age=50 * 86400, prefix="old")
+    seed(old_url, state="refunded", prefix="new")
+    with Ledger(old_url) as ledger:
+        ledger.refund(holds.expired, reference="nothing")
+    prune(old_url)
+    assert kept_references(old_url) & {"expired", "old1", "new1"} == {"expired", "new1"}
+    assert problems(old_url) == []
+
+
+def test_what_the_relay_owes_stays_and_one_that_starts_later_starts_at_the_cut(old_url):
+    sql(old_url, "UPDATE holdkeeper.relay SET position = 9, leased_until = now()")
+    outcome = prune(old_url)
+    assert (outcome.rows["audit"], outcome.rows["budget"]) == (9, 0)
+    assert outcome.records_owed > 20
+    assert problems(old_url) == []
+
+    sql(old_url, "UPDATE holdkeeper.relay SET leased_until = NULL")
+    assert prune(old_url).rows["audit"] == outcome.records_owed
+    assert sql(old_url, "SELECT position FROM holdkeeper.relay") == [(9 + outcome.records_owed,)]
+
+
+def test_a_gateway_loses_only_the_start_of_the_chain(gateway_url, folder):
+    move_clock(gateway_url, START)
+    seed(gateway_url, 3)
+    tick(gateway_url)
+    move_clock(gateway_url, START + 40 * DAY)
+    seed(gateway_url)
+    tick(gateway_url)
+    assert prune(gateway_url, folder, step_rows=4).rows == {"audit": 10}
+    assert states(gateway_url) == ["expired"] * 4
+    assert verify_archives(gateway_url, folder).records == 10 + 4 + 3
+    assert problems(gateway_url) == []
+
+
+def test_a_deleted_budget_is_left_nowhere_and_totals_stay(old_url, folder):
+    year = date(2026, 1, 1), date(2026, 12, 31)
+    with Ledger(old_url) as ledger:
+        totals = ledger.spend(*year, "day"), ledger.spend(*year, "day", "team"), ledger.credits(*year)
+        with pytest.raises(UnknownTenant):
+            ledger.reserve("leaver", 1, ttl=None)  # a refusal is no history
+        assert prune(old_url, folder).names_left == 0
+        assert (ledger.spend(*year, "day"), ledger.spend(*year, "day", "team"), ledger.credits(*year)) == totals
+        assert [(row.spent, row.charges) for row in ledger.spend(*year) if row.key is None] == [(9, 1)]
+        assert "leaver" not in dump(old_url).lower()
+        assert {line["table"] for line in archived(folder) if line["row"].get("tenant_id") == "leaver"} >= {
+            "hold",
+            "charge",
+            "receipt",
+            "daily_total",
+            "credit_grant",
+        }
+        ledger.set_budget("leaver", prepaid=True)
+        assert ledger.grant("leaver", 9, reference="pack").available == 9
+    assert problems(old_url) == []
+
+
+def test_it_says_what_keeps_the_name_of_a_deleted_budget(url):
+    move_clock(url, START)
+    names = ["by-hold", "by-receipt", "by-settings", "by-nothing", "by-activity"]
+    with Ledger(url) as ledger:
+        for name in names:
+            ledger.set_budget(name, cap=100, period="lifetime", timezone="Asia/Tokyo")
+        ledger.set_budget("acme", cap=100, also=["by-nothing"], timezone="Asia/Tokyo")
+        ledger.refund(spend(ledger, 1).id)
+        ledger.set_budget("acme", also=[])
+        ledger.reserve("acme", 1, ttl=None, also=["by-hold"])
+        ledger.adjust("acme", 1, also=["by-receipt"])
+        ledger.set_default("user:", cap=1, also=["by-settings"])
+        spend(ledger, 1, "user:1")
+        ledger.set_default("user:", also=[])
+        late = spend(ledger, 5, "by-activity")
+        for name in names:
+            ledger.delete_budget(name)
+        move_clock(url, START + 40 * DAY)
+        ledger.refund(late.id, 1)
+
+        assert prune(url).named_in == {"by-hold": ["hold"], "by-receipt": ["receipt"], "by-settings": ["settings"]}
+        everything = dump(url)
+        assert [name for name in names if name not in everything] == ["by-nothing"]
+        assert ledger.set_budget("by-activity", cap=100, period="lifetime").spent == 4
+    assert problems(url) == []
+
+
+def test_the_chain_stays_append_only(old_url):
+    prune(old_url)
+    for statement in (
+        "DELETE FROM holdkeeper.audit",
+        "UPDATE holdkeeper.audit SET op = ''",
+        "TRUNCATE holdkeeper.audit",
+    ):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege, match="append-only"):
+            sql(old_url, statement)
+
+
+def test_an_upgraded_database_is_pruned_by_its_owner_and_read_by_its_roles(postgres, folder):
+    with frozen_site(postgres, "0.1") as site:
+        migrated(site.owner)
+        move_clock(site.owner, site.before.now + 36 * DAY)
+        assert "Only the tables' owner" in holdkeeper(site.app, "prune", "--keep=35d", "--no-archive", expect=1).stderr
+        refused = holdkeeper(site.owner, "prune", "--keep=35d", "--no-archive", "--apply", expect=1).stderr
+        assert "refers to holdkeeper.hold" in refused
+        key, table = refused.split()[3], refused.split()[5]
+        sql(site.owner, f"ALTER TABLE {table} DROP CONSTRAINT {key}; UPDATE holdkeeper.relay SET leased_until = NULL")
+
+        figures, year = balances(site.app), (date.min, date.max)
+        with Ledger(site.app) as ledger:
+            reports = ledger.spend(*year), ledger.spend(*year, "budget"), ledger.credits(*year)
+            assert prune(site.owner, folder, step_rows=20).rows["hold"] > 5
+            assert (ledger.spend(*year), ledger.spend(*year, "budget"), ledger.credits(*year)) == reports
+            assert "pruned" in {entry.kind for row in reports[0] for entry in ledger.statement(row.key)}
+        assert set(states(site.owner)) == {"held"}
+        assert balances(site.app) == figures
+        assert problems(site.app) == []
+        assert verify_archives(site.app, folder).ok
+
+
+def test_the_manuals_examples_run(old_url, tmp_path):
+    env = environment(old_url, {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
+    [(_, commands), (_, reader)] = code_blocks("docs/pruning.md")
+    subprocess.run(["bash", "-ec", commands], env=env, cwd=tmp_path, check=True)
+    printed = subprocess.check_output([sys.executable, "-c", reader], cwd=tmp_path, text=True)
+    assert "'large': Decimal('10.000000000001')" in printed
+    assert "None: Decimal('12')" in printed
