@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import credit, limits, llm, reports, scale, speed, upgrade
+from bench import credit, limits, llm, prune, reports, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -121,6 +121,32 @@ def report_llm(options):
         line(f"{length:,}", f"{seconds * 1e6:.1f}", judged(f"{ratio:.2f}x", ratio <= 1.15))
 
 
+def report_prune(options):
+    heading(
+        "Holds",
+        "Budgets",
+        "`prune`",
+        "For 1,000 holds",
+        "Its memory",
+        "Archives",
+        "Traffic beside it",
+        "`audit verify` before / after",
+        "`check` before / after",
+    )
+    for size in options.holds or (options.size * 4, options.size * 40):
+        found = prune.measure(size, options.seconds)
+        line(
+            f"{size:,}",
+            f"{found.budgets:,}",
+            f"{found.seconds:.1f} s",
+            f"{found.seconds / size * 1000:.2f} s",
+            judged(f"{found.memory_mb:.0f} MB", found.memory_mb < 150),
+            f"{found.archive_mb:,.0f} MB",
+            judged(f"{found.traffic_ratio:.2f}x", found.traffic_ratio >= 0.5),
+            *("{:.1f} / {:.1f} s".format(*seconds) for seconds in (found.verify_seconds, found.check_seconds)),
+        )
+
+
 PARTS = {
     "speed": report_speed,
     "scale": report_scale,
@@ -129,6 +155,7 @@ PARTS = {
     "reports": report_reports,
     "upgrade": report_upgrade,
     "llm": report_llm,
+    "prune": report_prune,
 }
 
 parser = argparse.ArgumentParser("make bench ARGS=")
@@ -137,6 +164,7 @@ parser.add_argument("--rounds", type=int, default=5, help="turns of each side; t
 parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
 parser.add_argument("--only", default="", metavar="PATTERN", help="measure the rows whose 'DISK: WORK' has this")
 parser.add_argument("--size", type=int, default=50_000, help="the smaller backlog to drain; all sizes follow from it")
+parser.add_argument("--holds", type=int, nargs="+", help="the sizes to prune, instead of those that follow from --size")
 parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
 options = parser.parse_args()
 PARTS[options.part](options)
