@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import gzip
+import inspect
 import json
 import socket
 import zlib
@@ -194,6 +195,63 @@ def test_the_hold_is_the_stated_worst_case(sdks, account):
         dollars((1_050_000, "5"), (100, "22.5")),  # at the rates for a long context
         dollars((200_000, "2"), (1000, "5")),  # as if written to the cache for an hour
     ]
+
+
+@sync_only
+def test_inference_in_the_us_costs_a_tenth_more(sdks, provider, account):
+    message = provider_formats.messages(REQUESTS["messages"], Reply())
+    message["usage"]["inference_geo"] = "us"
+    provider.script(Reply(), Reply(body=message), Reply(body=message))
+    for fields in ({"inference_geo": "global"}, {"inference_geo": "us"}, {}):
+        sdks.ask("messages", **fields)
+
+    anywhere, asked, by_default = account.holds()
+    assert asked.amount == Decimal("1.1") * anywhere.amount
+    assert asked.charged == by_default.charged == Decimal("1.1") * cost("messages", 10, 5)
+
+
+@sync_only
+def test_a_cap_of_5_admits_ordinary_calls_with_no_output_limit(sdks, account, ledger):
+    ledger.set_budget(account.tenant, cap=5)
+    for model in ("gpt-4o", "gpt-5.5", "gpt-6.2-sol", "o3", "gemini-2.5-pro", "claude-opus-4-6"):
+        sdks.ask("chat", model=model)
+    status, error = sdks.refusal(sdks.begin, "chat", model="gpt-5-pro")
+    assert (status, "max_tokens" in error["message"]) == (402, True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_conversation_that_this_client_began_reserves_its_own_size(sdks, provider, account, stream):
+    provider.default = Reply(usage=Usage(output=700))
+    earlier = provider_formats.responses(REQUESTS["responses"], Reply())["id"]
+    for previous in (None, earlier, earlier, "resp_unknown"):
+        sdks.answer("responses", stream, previous_response_id=previous, max_output_tokens=1)
+    sizes = (1042, 2 * 1042 + 700, 3 * 1042 + 1400, 128_000)
+    assert [hold.amount for hold in account.holds()] == [cost("responses", size, 1) for size in sizes]
+
+
+@sync_only
+def test_a_turn_of_anthropics_tool_runner_reserves_for_its_threads_text_and_tools(sdks, provider, account):
+    import anthropic
+
+    @anthropic.beta_tool
+    def now() -> str:
+        """The time."""
+        return "noon"
+
+    use = {"content": [{"type": "tool_use", "id": "t1", "name": "now", "input": {}}], "stop_reason": "tool_use"}
+    for tools in ([now], [now, {"type": "web_search_20250305", "name": "web_search", "max_uses": 1}]):
+        provider.script(Reply(body=provider_formats.messages(REQUESTS["messages"], Reply()) | use))
+        sdks.anthropic.beta.messages.tool_runner(**REQUESTS["messages"], tools=tools).until_done()
+    first, second, searching, may_search_again = (hold.amount for hold in account.holds())
+    assert first < second < cost("messages", 6000, 1000)
+    assert may_search_again == searching == cost("messages", 400_000, 2000) + Decimal("0.01")
+
+
+def test_a_whole_answer_that_is_closed_unread_is_paid_in_full(sdks, provider, account):
+    request = sdks.http_client.build_request("POST", f"{provider.openai_url}/responses", json=REQUESTS["responses"])
+    answer = sdks.wait(sdks.http_client.send(request, stream=True))  # as `with_streaming_response` does
+    sdks.wait(answer.aclose() if inspect.iscoroutinefunction(sdks.http_client.send) else answer.close())
+    assert account.spent() == cost("responses", 10, 5)
 
 
 @sync_only
@@ -505,14 +563,24 @@ def test_a_stream_that_is_dropped_or_collected_costs_what_flowed(sdks, loop, pro
     assert account.spent_in_the_end() == 2 * flowed(kind, 2) + cost(kind, guessed_input(kind), 0)
 
 
-def test_a_stream_that_is_kept_unread_ends_at_its_deadline_and_pays_more_if_read(connect, account, monkeypatch):
-    monkeypatch.setattr("holdkeeper.llm.client._DEADLINE_WITH_NO_TIMEOUT", 0.1)
-    sdks = connect(ttl=1)
-    stream = sdks.ask("chat", stream=True, timeout=None)
-    assert account.spent_in_the_end() == flowed("chat", 0)
+def test_a_stream_that_nobody_reads_ends_soon_but_a_slow_provider_keeps_its_holds(connect, provider, account):
+    sdks, slow = connect(ttl=1), Reply(wait_at=1)
+    provider.script(slow, slow)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            answers = pool.map(lambda stream: sdks.answer("chat", stream), [False, True])
+            provider.wait_until_waiting(2)
+            kept = [sdks.ask("chat", stream=True), begun(sdks, provider, "chat")]
+            wait_until(lambda: all(hold.state != "held" for hold in account.holds()[2:]))
+            assert [hold.state for hold in account.holds()[:2]] == ["held", "held"]
+            assert [hold.charged for hold in account.holds()[2:]] == [flowed("chat", 0), flowed("chat", 2)]
+        finally:
+            slow.go_on()
+        assert list(answers) == ["Hello, world."] * 2
 
-    assert "".join(sdks.texts(stream)) == "Hello, world."
-    assert account.spent() == cost("chat", 10, 5)
+    assert "".join(sdks.texts(kept[0])) == "Hello, world."
+    assert account.spent() == 3 * cost("chat", 10, 5) + flowed("chat", 2)
+    sdks.wait(kept[1].close())
 
 
 def test_hanging_up_at_the_finish_still_pays_for_the_usage(sdks, provider, account):
@@ -701,4 +769,4 @@ def test_importing_loads_no_http_client_or_prices_until_they_are_asked_for(url):
         except ImportError as error:
             print(error)
     """
-    assert run_program(url, source) == "set()\nmetered_client needs httpx2; run: pip install 'holdkeeper[llm]'"
+    assert run_program(url, source).startswith("set()\nmetered_client needs httpx2; install the extra `llm`")

@@ -13,6 +13,7 @@ from support.provider import frame
 from support.sdks import REQUESTS, one_worker
 
 from holdkeeper.llm import framing
+from holdkeeper.llm.conversations import Conversations
 from holdkeeper.llm.reply import Relay, Reply
 from holdkeeper.llm.streams import output_bytes
 from holdkeeper.llm.usage import counts_of
@@ -93,7 +94,7 @@ def test_no_shape_of_chunk_breaks_a_stream_or_its_pricing(kind):
     odd = [b"data: \xff\x00\n\n", b'data: {"usage": {\n\n', b"data: %s\n\n" % (b"[" * 5000), b"\n\n\n"]
     odd.append(b"data: %s1%s\n\n" % (b'{"content":' * 900, b"}" * 900))
     for _ in range(150):
-        call = plan_call(kind, request, prices)
+        call = plan_call(kind, request, prices, Conversations())
         relay = call.relay_for(httpx2.Response(200))
         sent = [choose(odd), *(frame(json.dumps(mangled(event, choose))) for event in events_of(kind))]
         assert passed(relay, sent) == b"".join(sent)
@@ -206,7 +207,10 @@ def test_the_base_url_chooses_the_providers_price_and_whether_to_ask_for_usage()
         """Nothing is sent."""
         body = {"model": model, "stream": True, "max_tokens": 1}
         return plan_call(
-            "chat", httpx2.Request("POST", f"https://{host}/", json=body, headers=headers), PriceList(None)
+            "chat",
+            httpx2.Request("POST", f"https://{host}/", json=body, headers=headers),
+            PriceList(None),
+            Conversations(),
         )
 
     assert planned("api.groq.com", "llama-3.3-70b-versatile").hides_usage
@@ -214,3 +218,18 @@ def test_the_base_url_chooses_the_providers_price_and_whether_to_ask_for_usage()
         planned("api.groq.com", "gpt-4o")
     assert not planned("api.mistral.ai", "mistral-large-latest").hides_usage
     assert not planned("127.0.0.1", "gpt-4o", authorization="AWS4-HMAC-SHA256 Signature=0").hides_usage
+
+
+@one_worker
+def test_a_name_that_only_begins_like_a_listed_models_has_no_price():
+    from holdkeeper.llm.prices import PriceList
+
+    def has_price(model):
+        return PriceList(None).price("http://127.0.0.1/", model, {}) is not None
+
+    versions = ["claude-haiku-4-5-20251001", "claude-sonnet-4-20250514", "claude-opus-4-5@20251101", "GPT-4o"]
+    versions += ["claude-3-5-haiku-latest", "gpt-4o-mini-audio-preview-2024-12-17", "gpt-5.2-20251211"]
+    versions += ["ft:gpt-4o-mini-2024-07-18:acme::x1", "gpt-4o-mini-2024-07-18.ft-0e20", "gemini-2.5-pro"]
+    assert [model for model in versions if not has_price(model)] == []
+    lookalikes = ["gpt-5-nano-pro", "claude-opus-4-6-fast", "claude-opus-4-10", "claude-haiku-4-5-max-20270101"]
+    assert list(filter(has_price, lookalikes)) == []

@@ -15,5 +15,7 @@ def __getattr__(name: str) -> object:
     try:
         from holdkeeper.llm.client import metered_client
     except ModuleNotFoundError as error:
-        raise ImportError(f"metered_client needs {error.name}; run: pip install 'holdkeeper[llm]'") from error
+        raise ImportError(
+            f"metered_client needs {error.name}; install the extra `llm`, such as by `pip install '.[llm]'` in a clone."
+        ) from error
     return metered_client

@@ -52,6 +52,7 @@ class Bounds:
     output_limit: int | None = None  # for each choice; None if the request states none
     choices: int = 1
     images: int = 0
+    earlier_tokens: int = 0  # at most, for the text of earlier turns that the provider has stored
     unseen_input: str | None = None  # names some input whose size the request does not show
     rounds: int = 1  # how often the model may run, which is once more for each use of a tool on the server
     web_searches: int = 0
@@ -63,8 +64,8 @@ class Bounds:
     def input_tokens(self, context_window: int | None) -> int:
         """The most input, over all rounds, on a model with this context window."""
         if self.unseen_input is None:
-            image_tokens = self.images * _MOST_IMAGE_TOKENS
-            return self.text_tokens + min(image_tokens, context_window or image_tokens)
+            other_tokens = self.images * _MOST_IMAGE_TOKENS + self.earlier_tokens
+            return self.text_tokens + min(other_tokens, context_window or other_tokens)
         if context_window is None:
             raise Unbounded(
                 f"The request does not show the size of {self.unseen_input}, and the model's context window is not"
@@ -191,7 +192,7 @@ def _is_file(part: Json) -> bool:
 
 def _stored_input(request: Json, parts: list[Json]) -> str | None:
     for name in _STORED_INPUT_FIELDS:
-        if request.get(name):
+        if request.get(name) and request[name] != {"type": "create"}:  # a new thread is empty
             return f"the input behind `{name}`"
     return "an item that the provider has stored" if any(map(_is_stored, parts)) else None
 

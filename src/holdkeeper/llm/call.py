@@ -7,19 +7,22 @@ from decimal import Decimal
 import httpx2
 
 from holdkeeper.errors import InvalidInput
-from holdkeeper.llm.bounds import Bounds, Json, Kind, bounds_of
+from holdkeeper.llm.bounds import Bounds, Json, Kind
+from holdkeeper.llm.conversations import Conversations
 from holdkeeper.llm.prices import EXACT, Price, PriceList, Unpriced
 from holdkeeper.llm.reply import Relay, Reply
 from holdkeeper.llm.streams import tokens_in
 from holdkeeper.llm.usage import INPUTS, OUTPUTS, Counts, total
 
+_TIER_FIELDS = ("service_tier", "speed", "inference_geo")
 
-def plan_call(kind: Kind, request: httpx2.Request, prices: PriceList) -> "Call | None":
+
+def plan_call(kind: Kind, request: httpx2.Request, prices: PriceList, conversations: Conversations) -> "Call | None":
     """None for a model that `prices` makes free. Raises a kind of `InvalidInput` for a call that must not be sent."""
     try:
         match json.loads(request.content):
             case {"model": str(model)} as body if 0 < len(model) <= 255:
-                call = Call(kind, request, body, prices)
+                call = Call(kind, request, body, prices, conversations)
                 return None if call.is_free else call
     except (ValueError, RecursionError):
         pass
@@ -27,28 +30,30 @@ def plan_call(kind: Kind, request: httpx2.Request, prices: PriceList) -> "Call |
 
 
 class Call:
-    def __init__(self, kind: Kind, request: httpx2.Request, body: Json, prices: PriceList) -> None:
+    def __init__(
+        self, kind: Kind, request: httpx2.Request, body: Json, prices: PriceList, conversations: Conversations
+    ) -> None:
         self.model: str = body["model"]
         self.request = request
         self.reply = Reply(kind)
-        self._kind, self._prices = kind, prices
+        self._kind, self._prices, self._conversations = kind, prices, conversations
         self._url = str(request.url.copy_with(query=None))
-        self._tier = {field: str(body[field]) for field in ("service_tier", "speed") if body.get(field)}
+        self._tier = {field: str(body[field]) for field in _TIER_FIELDS if body.get(field)}
         self._price = price = prices.require(self._url, self.model, self._tier)
         self._require_rates([] if kind == "embeddings" else ["output"])
         self.is_free = price.is_free and prices.is_own(self.model)
         if self.is_free:
             return
 
-        self._bounds = bounds = bounds_of(kind, body)
+        self._bounds = bounds = conversations.bounds_of(kind, body)
         self._require_rates(_special_units(bounds))
         self._most_output = bounds.output_tokens(price.max_output)
         # A provider that is busy may serve a cheaper tier at the standard one.
         self.worst_case = max(map(self._worst_case, (price, prices.require(self._url, self.model, {}))))
 
-        self._is_stream = bool(body.get("stream"))
+        self.is_stream = bool(body.get("stream"))
         self.hides_usage = False
-        if kind == "chat" and self._is_stream:
+        if kind == "chat" and self.is_stream:
             self._ask_for_usage(body)
         self._priced_at = -1
 
@@ -86,9 +91,16 @@ class Call:
         self.hides_usage = True
 
     def relay_for(self, response: httpx2.Response) -> Relay:
-        is_stream = self._is_stream or "text/event-stream" in response.headers.get("content-type", "")
+        is_stream = self.is_stream or "text/event-stream" in response.headers.get("content-type", "")
         choices = self._bounds.choices if self._kind == "chat" else None
         return Relay(self.reply, is_stream=is_stream, hides_usage=self.hides_usage, choices_before_usage=choices)
+
+    def remember(self) -> None:
+        """Once the reply is whole, a later request may go on from it."""
+        reply = self.reply
+        can_go_on = self._kind in ("responses", "messages") and (reply.is_over or not self.is_stream)
+        if can_go_on and isinstance(reply.id, str) and (output_tokens := total(reply.counts, OUTPUTS)):
+            self._conversations.remember(reply.id, self._bounds, output_tokens)
 
     def cost_to_note(self) -> Decimal:
         """A note cannot go down, so this allows for a cache that Anthropic's first event may yet show."""

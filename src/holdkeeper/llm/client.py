@@ -10,7 +10,9 @@ import httpx2
 from holdkeeper.client.ledger import AsyncLedger, Ledger
 from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.llm.bodies import AsyncBody, Body
+from holdkeeper.llm.bounds import Kind
 from holdkeeper.llm.call import Call, plan_call
+from holdkeeper.llm.conversations import Conversations
 from holdkeeper.llm.prices import PriceList, Prices
 from holdkeeper.llm.refusals import refusal
 from holdkeeper.llm.routes import kind_of
@@ -29,7 +31,6 @@ _DEFAULT_OPTIONS = {
     "limits": httpx2.Limits(max_connections=1000, max_keepalive_connections=100),
     "follow_redirects": True,
 }
-_DEADLINE_WITH_NO_TIMEOUT = 3600
 
 
 @overload
@@ -74,9 +75,9 @@ def metered_client(
     """
     terms = _Terms(tenant, also, metadata, prices, ttl)
     if isinstance(ledger, Ledger):
-        return _Client(ledger, terms, _DEFAULT_OPTIONS | options)
+        return MeteredClient(ledger, terms, _DEFAULT_OPTIONS | options)
     if isinstance(ledger, AsyncLedger):
-        return _AsyncClient(ledger, terms, _DEFAULT_OPTIONS | options)
+        return AsyncMeteredClient(ledger, terms, _DEFAULT_OPTIONS | options)
     raise InvalidInput(f"ledger must be a Ledger or an AsyncLedger, not {type(ledger).__name__}.")
 
 
@@ -93,7 +94,12 @@ class _Terms:
             raise InvalidInput(f"metadata must be a JSON object, not {brief(metadata)}.")
         self._metadata = copy
         self._ttl = to_timeout(ttl, "ttl")
-        self.prices = PriceList(prices)
+        self.longest_unread = 2 * self._ttl
+        self._prices = PriceList(prices)
+        self._conversations = Conversations()
+
+    def plan(self, kind: Kind, request: httpx2.Request) -> Call | None:
+        return plan_call(kind, request, self._prices, self._conversations)
 
     def hold_arguments(self, call: Call) -> dict[str, Any]:
         return {
@@ -104,11 +110,6 @@ class _Terms:
             "ttl": self._ttl,
         }
 
-    def deadline(self, request: httpx2.Request, default: httpx2.Timeout) -> float:
-        """A call that is silent for longer than any of its timeouts allows is one that nobody is reading."""
-        timeouts = request.extensions.get("timeout") or default.as_dict()
-        return max(self._ttl, *(seconds or _DEADLINE_WITH_NO_TIMEOUT for seconds in timeouts.values()))
-
 
 def _value_of(source: object, name: str) -> object:
     try:
@@ -118,7 +119,7 @@ def _value_of(source: object, name: str) -> object:
         raise InvalidInput(f"The function given as `{name}` raised {type(error).__name__}.") from error
 
 
-class _Client(httpx2.Client):
+class MeteredClient(httpx2.Client):
     """Meters in `send`, above the transports, so that it makes no difference which of them a request takes."""
 
     def __init__(self, ledger: Ledger, terms: _Terms, options: Mapping[str, Any]) -> None:
@@ -155,14 +156,14 @@ class _Client(httpx2.Client):
     def _reserve(self, request: httpx2.Request) -> Body | None:
         if kind := kind_of(request):
             request.read()
-            if call := plan_call(kind, request, self._terms.prices):
+            if call := self._terms.plan(kind, request):
                 block = self._ledger.hold(**self._terms.hold_arguments(call))
-                return Body(call, block.start(deadline=self._terms.deadline(request, self.timeout)))
+                return Body(call, block.start(deadline=self._terms.longest_unread))
         return None
 
 
-class _AsyncClient(httpx2.AsyncClient):
-    """`_Client`, awaited."""
+class AsyncMeteredClient(httpx2.AsyncClient):
+    """`MeteredClient`, awaited."""
 
     def __init__(self, ledger: AsyncLedger, terms: _Terms, options: Mapping[str, Any]) -> None:
         super().__init__(**options)
@@ -198,7 +199,7 @@ class _AsyncClient(httpx2.AsyncClient):
     async def _reserve(self, request: httpx2.Request) -> AsyncBody | None:
         if kind := kind_of(request):
             await request.aread()
-            if call := plan_call(kind, request, self._terms.prices):
+            if call := self._terms.plan(kind, request):
                 block = self._ledger.hold(**self._terms.hold_arguments(call))
-                return AsyncBody(call, await block.start(deadline=self._terms.deadline(request, self.timeout)))
+                return AsyncBody(call, await block.start(deadline=self._terms.longest_unread))
         return None

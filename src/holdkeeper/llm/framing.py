@@ -20,6 +20,8 @@ class Framer:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes. One that is too long to keep comes in several pieces."""
         pending, start = self._pending, 0
+        if self._is_stream and not pending and data.endswith(b"\n\n") and b"\r" not in data:  # as nearly always
+            return [event + b"\n\n" for event in data[:-2].split(b"\n\n")]
         searched = max(len(pending) - 2, 0)
         pending += data
         pieces = []

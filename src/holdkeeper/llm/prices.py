@@ -19,7 +19,7 @@ from holdkeeper.model import Amount
 from holdkeeper.values import to_amount, to_text
 
 Prices = Mapping[str, Mapping[str, Amount] | str]
-Tier = Mapping[str, str]  # `service_tier` and `speed`, as a request or a reply has them
+Tier = Mapping[str, str]  # `service_tier`, `speed` and `inference_geo`, as a request or a reply has them
 
 EXACT = Context(prec=50)  # whatever the host has set its own to
 
@@ -34,7 +34,13 @@ _LISTED_AS = {unit: (f"{unit}_mtok", 10**6) for unit in INPUTS + OUTPUTS} | {
 _PRICED_AS = dict.fromkeys(INPUTS[1:], "input") | dict.fromkeys(OUTPUTS[1:], "output")
 _PRICED_AS["cache_write_1h"] = "cache_write"
 # These cost no more than the standard price.
-_PLAIN_TIERS = ("auto", "default", "flex", "on_demand", "scale", "standard", "standard_only")
+_PLAIN_TIERS = ("auto", "default", "flex", "global", "on_demand", "scale", "standard", "standard_only")
+# Anthropic adds a tenth to each token's price for this, which the list leaves out.
+_IN_THE_US, _US_SURCHARGE = ("inference_geo", "us"), Decimal("1.1")
+
+# What may follow a model's name and leave its price the same.
+_VERSION = re.compile(r"([-@](20\d\d-?\d\d-?\d\d|\d\d-\d\d|\d{3,4}|latest|preview|v\d(:\d)?))*$")
+_FINE_TUNED = re.compile(r"^ft:|\.ft-")
 
 # The list has no model's longest answer. The first match counts; other models are limited by their context window.
 _LONGEST_OUTPUTS = {
@@ -42,7 +48,8 @@ _LONGEST_OUTPUTS = {
     r"gpt-4\.1": 32_768,
     r"o[134]\b": 100_000,
     r"gpt-5-pro": 272_000,
-    r"gpt-5|gpt-6(\.1)?-|claude-": 128_000,
+    r"gpt-5|gpt-6(\.[123])?-|claude-": 128_000,
+    r"gemini-(2\.5|3)": 65_536,
 }
 
 
@@ -91,11 +98,11 @@ class PriceList:
         """Raises `Unpriced`, also for a tier that may be dearer than any that the list has."""
         price = self.price(url, model, tier)
         if price is None or "input" not in price.rates:
-            raise Unpriced(f"The model {model!r} has no price. Give it one in `prices`.")
+            raise Unpriced(f"The model {model!r} has no price. In `prices`, give it one, or a listed model's name.")
         if (listed := self._listed(url, model)) and not isinstance(self._own.get(model), Price):
             priced = [condition for variant in listed.price_variants or () for condition in variant.when.items()]
             for field, value in tier.items():
-                if value not in _PLAIN_TIERS and (field, value) not in priced:
+                if value not in _PLAIN_TIERS and (field, value) not in (*priced, _IN_THE_US):
                     raise Unpriced(f"The model {model!r} has no price at {field}={brief(value)}. Give it in `prices`.")
         return price
 
@@ -121,12 +128,24 @@ def _find(url: str, model: str, loaded_at: datetime) -> ModelInfo | None:
         (provider for provider in providers if provider.model_match and provider.model_match.is_match(model.lower())),
         (provider for provider in providers if provider.id == "openai"),  # whose rule leaves out its embeddings
     )
-    return next(candidates).find_model(model, all_providers=providers)
+    found = next(candidates).find_model(model, all_providers=providers)
+    return None if found is None or _only_begins_like(model.lower(), found) else found
+
+
+def _only_begins_like(name: str, listed: ModelInfo) -> bool:
+    """The list matches some names whatever follows them, and would give `gpt-5-nano-pro` the price of `gpt-5-nano`."""
+    stem = _VERSION.sub("", name)
+    if stem.endswith(_VERSION.sub("", listed.id.lower())) or _FINE_TUNED.search(name):
+        return False
+    return listed.is_match(f"{name}-unheard-of") and listed.is_match(stem[:-1])
 
 
 def _listed_price(model: ModelInfo, tier: Tier) -> Price:
     today = vars(model.get_prices(datetime.now(UTC), tier))
     rates = {unit: _rates(today[name], per) for unit, (name, per) in _LISTED_AS.items() if today.get(name) is not None}
+    if _IN_THE_US in tier.items():
+        for unit in rates.keys() - FEES:
+            rates[unit] = {above: EXACT.multiply(rate, _US_SURCHARGE) for above, rate in rates[unit].items()}
     longest = (tokens for pattern, tokens in _LONGEST_OUTPUTS.items() if re.match(f"(ft:)?({pattern})", model.id))
     return Price(rates, model.context_window, next(longest, model.context_window))
 

@@ -32,6 +32,8 @@ _FIGURES = ("tenant", "requested", "period", "cap", "spent", "held", "available"
 def refusal(request: httpx2.Request, error: HoldkeeperError) -> httpx2.Response:
     status, code = next(answer for kind, answer in _ANSWERS.items() if isinstance(error, kind))
     message = str(error)
+    if isinstance(error, OverBudget) and error.available > 0:
+        message += " That is the call's worst case, which a lower max_tokens, or this API's name for it, makes smaller."
     if status >= 500:  # its own words may name the database, and hosts pass these replies on
         _log.warning("A call to a model is not sent, because the ledger failed: %s", error)
         cause = "did not answer" if status == 503 else f"failed with {type(error).__name__}"

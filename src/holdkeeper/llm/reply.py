@@ -11,7 +11,7 @@ from holdkeeper.llm.streams import output_bytes
 from holdkeeper.llm.usage import OUTPUTS, Counts, counts_of, total
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.failed", "response.incomplete")
-_NULL_USAGE = re.compile(rb',\s*"usage":\s*null|"usage":\s*null\s*,\s*')
+_NULL_USAGE = re.compile(rb', ?"usage": ?null|"usage": ?null, ?')
 _MOST_DELAYED_BYTES = 64 << 10
 
 
@@ -22,6 +22,7 @@ class Reply:
         self._kind = kind
         self._usage: dict[str, Any] = {}
         self._tool_uses: Counts = Counter()
+        self.id: object = None
         self.model: str | None = None
         self.tier: dict[str, str] = {}
         self.changes = 0  # goes up when the model, the tier or the counts do
@@ -59,6 +60,7 @@ class Reply:
             self.changes += 1
         self._read_tier("service_tier", whole)
         if isinstance(usage := whole.get("usage"), dict):
+            self.id = self.id or whole.get("id")
             self._read_usage(usage)
 
     def _read_usage(self, usage: Json) -> None:
@@ -67,6 +69,7 @@ class Reply:
         if total(counts_of(self._kind, usage), OUTPUTS):
             self.uncounted_bytes = 0
         self._read_tier("speed", usage)
+        self._read_tier("inference_geo", usage)
         self.changes += 1
 
     def _read_tier(self, field: str, holder: Json) -> None:
@@ -152,6 +155,7 @@ def _without_usage(piece: bytes, event: Json) -> bytes:
     if "usage" not in event:
         return piece
     if event["usage"] is None:
-        return _NULL_USAGE.sub(b"", piece, count=1)
+        found = _NULL_USAGE.search(piece, piece.rfind(b'"usage"') - len(b", "))  # to search it all would be slow
+        return piece[: found.start()] + piece[found.end() :] if found else piece
     is_whole_chunk = len(event) > 1 or piece.startswith(b"data:")  # and not the end of one that was too long
     return b"" if is_whole_chunk and not event.get("choices") and not event.get("error") else piece
