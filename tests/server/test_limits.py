@@ -63,9 +63,13 @@ def test_an_endless_request_is_answered_and_takes_no_memory(site, start, endless
         assert megabytes(site.server) < before + 25
 
 
-def test_a_body_that_is_too_large_need_not_be_sent(site):
-    head = b"POST /v1/holds HTTP/1.1\r\nContent-Length: 70000\r\nExpect: 100-continue\r\n\r\n"
-    with send(site.server.port, head) as client:
+def test_a_client_that_asks_first_is_told_whether_to_send_its_body(site, tenant):
+    request = raw_request("POST", "/v1/holds", site.key(), padded(reservation(tenant), 1000), "Expect: 100-continue")
+    with send(site.server.port, request[:-1000]) as client:
+        assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(request[-1000:])
+        answer(receive(client))
+        client.sendall(request[:-1000].replace(b"Length: 1000", b"Length: 70000"))
         answer(receive(client), 413, "body_too_large")
         assert client.recv(1) == b""
 
@@ -98,8 +102,10 @@ def test_an_offer_of_http_2_is_passed_over_and_its_body_is_read(site, tenant):
             assert answer(receive(client))["state"] == "held"
 
 
-def test_a_trailer_is_no_header(site):
-    with send(site.server.port, CHUNKED + f"0\r\nAuthorization: Bearer {site.key()}\r\n\r\n".encode()) as client:
+def test_a_key_counts_only_in_the_headers_of_its_own_request(site):
+    with send(site.server.port, raw_request("GET", "/v1/defaults", site.key())) as client:
+        answer(receive(client))
+        client.sendall(CHUNKED + f"0\r\nAuthorization: Bearer {site.key()}\r\n\r\n".encode())
         answer(receive(client), 401, "unauthorized")
 
 

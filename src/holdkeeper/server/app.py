@@ -11,7 +11,7 @@ from holdkeeper.daemon.logs import log
 from holdkeeper.errors import HoldkeeperError
 from holdkeeper.server import budget_routes, hold_routes, list_routes, openapi
 from holdkeeper.server.access import Access
-from holdkeeper.server.connection import Connection
+from holdkeeper.server.connection import Connection, HungUp
 from holdkeeper.server.keyring import Keyring
 from holdkeeper.server.problems import Problem, database_unavailable, overloaded
 from holdkeeper.server.replies import Health, encode
@@ -20,16 +20,11 @@ from holdkeeper.server.traffic import HUNG_UP, Traffic
 
 ROUTES = [*hold_routes.routes, *budget_routes.routes, *list_routes.routes]
 
-_MOST_BODY_BYTES = 64 << 10
 # The requests in flight may weigh this much together: about 2,000 small ones, or 60 of the largest.
 _MOST_LOAD_BYTES = 4 << 20
 _REQUEST_BYTES = 2048  # what each weighs beside its body
 
 _JSON_HEADERS = b"content-type: application/json\r\n"
-
-
-class _HungUp(Exception):
-    """The client has gone, and its request has been dropped."""
 
 
 class App:
@@ -60,67 +55,57 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
+        connection: Connection = scope["state"]["connection"]  # which takes the place of `receive` and `send`
         operation, access = "none", None
         status, code, cause, headers = 200, "ok", None, _JSON_HEADERS
         try:
             route, segment = self._router.find(scope["method"], scope["raw_path"])
-            operation, given = route.operation, dict(scope["headers"])
-            # The body comes first, since the server forgets one that is unread when its client hangs up.
-            body = await _read_body(receive, given)
+            operation, query = route.operation, scope["query_string"]
+            body = await connection.read_body()
             if route.needs == "no key":
-                reply = encode(await route.endpoint(**route.arguments(segment, scope["query_string"], body)))
+                reply = encode(await route.endpoint(**route.arguments(segment, query, body)))
             else:
-                access = await self._keyring.admit(given.get(b"authorization", b""))
-                reply = encode(await self._call(route, access, scope, segment, body))
-        except _HungUp:
+                access = await self._keyring.admit(connection.authorization)
+                self._check(route, access)
+                reply = encode(await self._call(route, access, connection, route.arguments(segment, query, body), body))
+        except HungUp:
             status, code, reply = HUNG_UP, "hung_up", b""
         except Exception as error:
             problem, cause = _problem_for(error, access)
             status, code, headers, reply = problem.status, problem.code, problem.headers, problem.body()
         key_name = access.key.name if access else None
         self._traffic.count(operation, status, code, key_name, cause, time.monotonic() - started)
-        scope["state"]["connection"].reply(status, headers, reply)
+        connection.reply(status, headers, reply)
 
-    async def _call(self, route: Route, access: Access, scope: Scope, segment: bytes, body: bytes) -> object:
+    def _check(self, route: Route, access: Access) -> None:
         if route.needs != "any key" and access.key.can not in (route.needs, "manage"):
             raise Problem("forbidden", f"This needs a key that can {route.needs}, and this one can {access.key.can}.")
         # Costs and renewals are for work that has begun, so they are turned away last.
         most_bytes = 2 * _MOST_LOAD_BYTES if route.needs == "spend" and not route.is_estimate else _MOST_LOAD_BYTES
         if self._load_bytes >= most_bytes:
             raise overloaded()
-        arguments = route.arguments(segment, scope["query_string"], body)
 
-        # An estimate is cancelled if its client hangs up, which has the ledger withdraw a hold that nobody has learnt
-        # of, and free its reference. Any other call goes on.
-        connection: Connection = scope["state"]["connection"]
+    async def _call(
+        self, route: Route, access: Access, connection: Connection, arguments: dict[str, Any], body: bytes
+    ) -> object:
+        """An estimate is cancelled if its client hangs up. Any other call goes on.
+
+        The ledger then withdraws a hold that nobody has learnt of, and frees its reference.
+        """
         if route.is_estimate:
             if connection.is_lost:
-                raise _HungUp
+                raise HungUp
             connection.task_to_cancel = asyncio.current_task()
         self._load_bytes += _REQUEST_BYTES + len(body)
         try:
             return await route.endpoint(access, **arguments)
         except asyncio.CancelledError:
             if connection.is_lost:
-                raise _HungUp from None
+                raise HungUp from None
             raise
         finally:
             self._load_bytes -= _REQUEST_BYTES + len(body)
             connection.task_to_cancel = None
-
-
-async def _read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
-    body = b""
-    if float(headers.get(b"content-length", b"0")) <= _MOST_BODY_BYTES:  # int() refuses thousands of leading zeros
-        while (message := await receive())["type"] == "http.request":
-            body += bytes(message["body"])
-            if len(body) > _MOST_BODY_BYTES:
-                break
-            if not message["more_body"]:
-                return body
-        else:
-            raise _HungUp
-    raise Problem("body_too_large", "The body must be at most 64 KiB.")
 
 
 def _problem_for(error: Exception, access: Access | None) -> tuple[Problem, str | None]:

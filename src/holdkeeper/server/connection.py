@@ -13,11 +13,16 @@ from holdkeeper.server.traffic import Traffic
 
 _MOST_HEAD_BYTES = 16 << 10  # the address and the headers
 _MOST_HEADERS = 100
+_MOST_BODY_BYTES = 64 << 10
 
 _SENDING_SECONDS = 5  # for a whole request to arrive
 _READING_SECONDS = 20  # for a whole reply to be taken
 _IDLE_SECONDS = 75  # more than the 60 s for which load balancers usually keep a connection
 _LINGER_SECONDS = 2  # for the client to close, after the last reply
+
+
+class HungUp(Exception):
+    """The client has gone, and its request is dropped."""
 
 
 class _Stage(enum.Enum):
@@ -29,6 +34,7 @@ class _Stage(enum.Enum):
 class Connection(HttpToolsProtocol):
     task_to_cancel: asyncio.Task[Any] | None = None  # if the client hangs up
     is_lost = False
+    authorization = b""  # the header of the request that is being answered
 
     def __init__(self, *args: Any, traffic: Traffic, most_connections: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -38,7 +44,9 @@ class Connection(HttpToolsProtocol):
         self._stage = _Stage.RECEIVING
         self._seconds_left: float = _SENDING_SECONDS
         self._head_bytes = 0
+        self._body_length = 0.0  # as its header states it
         self._is_ignoring_input = False
+        self._body_problem: Problem | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -49,9 +57,13 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._timer.cancel()
-        self.is_lost = True
-        if self.task_to_cancel:
+        self.eof_received()
+
+    def eof_received(self) -> None:
+        """This comes a turn of the loop before `connection_lost`, in which a reserve could otherwise finish."""
+        if self.task_to_cancel and not self.is_lost:
             self.task_to_cancel.cancel()
+        self.is_lost = True
 
     def data_received(self, data: bytes) -> None:
         # The parser keeps a header until it ends, so it is given no more than the limit allows.
@@ -89,10 +101,13 @@ class Connection(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= _MOST_HEADERS:
             raise _head_too_large()
-        if not self.cycle or self.cycle.scope is not self.scope:  # or it is a trailer, which must not pass for a header
-            super().on_header(name, value)
+        self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
+        headers = dict(self.headers)  # now, since trailers are added to them
+        self.authorization = headers.get(b"authorization", b"")
+        self.expect_100_continue = b"expect" in headers
+        self._body_length = float(headers.get(b"content-length", 0))  # int() refuses thousands of leading zeros
         self._head_bytes = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
@@ -112,21 +127,38 @@ class Connection(HttpToolsProtocol):
             self._seconds_left = _IDLE_SECONDS
         super().on_message_complete()
 
+    async def read_body(self) -> bytes:
+        """Unlike ASGI's `receive`, this gives a whole body even if its client has left, since it may report a cost."""
+        cycle = self.cycle
+        while self._body_length <= _MOST_BODY_BYTES and len(cycle.body) <= _MOST_BODY_BYTES:
+            if not cycle.more_body:
+                return bytes(cycle.body)
+            if cycle.disconnected:
+                raise self._body_problem or HungUp
+            if cycle.waiting_for_100_continue and not self.transport.is_closing():
+                cycle.waiting_for_100_continue = False
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await cycle.message_event.wait()
+            cycle.message_event.clear()
+        raise Problem("body_too_large", f"The body must be at most {_MOST_BODY_BYTES >> 10} KiB.")
+
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
-        """In place of ASGI's `send`, which writes the head and the body apart, and so makes a hold a fifth slower."""
+        """In place of ASGI's `send`, which writes the head and the body apart, at twice the system calls."""
         cycle = self.cycle
         if cycle.disconnected:
             return
         cycle.response_started = cycle.response_complete = True
+        cycle.body = bytearray()  # or an idle connection would keep it
         if self._stage is _Stage.ANSWERING:
             self._seconds_left = _IDLE_SECONDS
         self._stage = _Stage.ANSWERED
         if self.transport.is_closing():
             return
-        is_last = not cycle.keep_alive or cycle.waiting_for_100_continue  # its body may or may not follow
+        # A body that has not been asked for may or may not follow.
+        is_last = not cycle.keep_alive or (cycle.waiting_for_100_continue and cycle.more_body)
         head = self._head(status, headers, len(body), is_last=is_last)
         self.transport.write(head if cycle.scope["method"] == "HEAD" else head + body)
-        self.flow.resume_reading()
+        self.flow.resume_reading()  # uvicorn pauses it after 64 KiB of body
         if is_last:
             self._end()
 
@@ -156,11 +188,12 @@ class Connection(HttpToolsProtocol):
         if self._stage is _Stage.ANSWERING:
             self.cycle.keep_alive = False
             return
-        if self.cycle and not self.cycle.response_complete:  # the app is waiting for its body
-            self.cycle.disconnected = True
+        if self.cycle and not self.cycle.response_complete:  # the app is waiting for the body, and counts the request
+            self._body_problem, self.cycle.disconnected = problem, True
             self.cycle.message_event.set()
-        if self._stage is _Stage.RECEIVING and not self.transport.is_closing():
+        elif self._stage is _Stage.RECEIVING:
             self._traffic.count("none", problem.status, problem.code, None, None, 0)
+        if self._stage is _Stage.RECEIVING and not self.transport.is_closing():
             body = problem.body()
             self.transport.write(self._head(problem.status, problem.headers, len(body), is_last=True) + body)
         self._end()
