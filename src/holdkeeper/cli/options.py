@@ -1,5 +1,7 @@
 """What the commands have in common: options, and the way to the database."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
 from typing import Annotated
 
@@ -8,7 +10,7 @@ import typer
 from holdkeeper.client.ledger import Ledger
 from holdkeeper.db.connection import Database
 from holdkeeper.db.url import SourcedUrl
-from holdkeeper.errors import InvalidInput
+from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.values import parse_duration, to_timeout, trim
 
 _USUAL_SECONDS = 10
@@ -57,6 +59,18 @@ def day(text: str, name: str) -> date:
 
 def policy_seconds(text: str) -> float:
     return to_timeout(parse_duration(text, "--policy-timeout"), "--policy-timeout")
+
+
+@contextmanager
+def needing_extra(extra: str, subject: str) -> Iterator[None]:
+    """Round the imports that only an extra provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise HoldkeeperError(
+            f"{subject} needs {error.name}; install holdkeeper with its extra `{extra}`, "
+            f"such as by `pip install '.[{extra}]'` in a clone."
+        ) from None
 
 
 def open_database(url: str | None, *, timeout: float = _USUAL_SECONDS) -> Database:

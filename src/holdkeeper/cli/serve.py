@@ -6,9 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdkeeper.cli.options import Url
+from holdkeeper.cli.options import Url, needing_extra
 from holdkeeper.cli.signals import catch_stop_signals
-from holdkeeper.errors import HoldkeeperError
 
 
 def serve(
@@ -20,12 +19,7 @@ def serve(
 ) -> NoReturn:
     """Serve the HTTP API. Any number of servers can share a database."""
     received = catch_stop_signals()
-    try:
+    with needing_extra("server", "The HTTP API"):
         from holdkeeper.server.process import Server
-    except ModuleNotFoundError as error:
-        raise HoldkeeperError(
-            f"The HTTP API needs {error.name}; install holdkeeper with its extra `server`, "
-            "such as by `pip install '.[server]'` in a clone."
-        ) from None
     Server(url, sys.stdout).run(host, port, received)
     os._exit(0)  # a thread may still be stuck on the network

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdkeeper.cli.options import Url
+from holdkeeper.cli.options import Url, needing_extra
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.db.threads import in_background
 from holdkeeper.db.url import connection_options
@@ -23,15 +23,10 @@ def ui(
 ) -> NoReturn:
     """Serve a read-only page for support and on-call staff on 127.0.0.1, and print its secret address."""
     received = catch_stop_signals()
-    try:
+    with needing_extra("ui", "The support page"):
         import uvicorn
 
         from holdkeeper.web.app import support_page
-    except ModuleNotFoundError as error:
-        raise HoldkeeperError(
-            f"The support page needs {error.name}; install holdkeeper with its extra `ui`, "
-            "such as by `pip install '.[ui]'` in a clone."
-        ) from None
     connection_options(url)  # a database that is down gets a page, but a bad URL will never work
     try:
         listener = socket.create_server((_HOST, port))
