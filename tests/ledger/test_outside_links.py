@@ -65,10 +65,28 @@ def test_no_other_way_drops_an_outside_link(ledger, scoped, op, name, settings):
 
 def test_what_leaves_the_same_outside_links_can_be_deleted(ledger, scoped):
     ledger.set_budget("a:1", cap=1)
-    scoped("set_default", "a:long:", cap="1")
+    ledger.set_default("a:free:", cap=1)
     assert scoped("delete_budget", "a:1")["changes"]
-    assert scoped("delete_default", "a:long:")["changes"]
+    assert scoped("delete_default", "a:free:")["changes"]
     assert scoped("delete_budget", "a:never-used")["status"] == "ok"
+
+
+def test_a_default_of_its_own_is_no_way_out(ledger, scoped):
+    # Once its default is deleted, a budget with a cap of its own follows none.
+    scoped("set_default", "a:long:", cap="1")
+    scoped("set_budget", "a:long:1", cap="1000")
+    assert scoped("delete_default", "a:long:")["status"] == "forbidden"
+    assert budgets_reached(ledger, "a:long:1") == {"company"}
+
+
+def test_a_link_through_an_inside_budget_can_be_moved_but_not_dropped(ledger, scoped):
+    ledger.set_budget("a:team", also=["company"])
+    ledger.set_budget("a:other", cap=100, also=["company"])
+    ledger.set_default("a:", also=["a:team"])
+    for op, name in [("set_budget", "a:1"), ("set_default", "a:"), ("set_default", "a:long:")]:
+        assert scoped(op, name, cap="1", also=[])["status"] == "forbidden"
+        assert scoped(op, name, cap="1", also=["a:other"])["status"] == "ok"
+        assert budgets_reached(ledger, name) == {"a:other", "company"}
 
 
 def test_refusals_of_links_name_no_outside_budget(ledger, scoped):

@@ -1,6 +1,6 @@
 -- A key with prefixes can change only its own tenants' settings. Their links to budgets outside those prefixes are
--- someone else's limits on it, so it can neither see nor drop them. It cannot add one, since the server lets it name
--- no such budget. With no `prefixes`, nothing is outside.
+-- someone else's limits on it, so it can neither see nor drop them, nor the inside links that lead to them. It cannot
+-- add one, since the server lets it name no such budget. With no `prefixes`, nothing is outside.
 
 CREATE OR REPLACE FUNCTION holdkeeper.outside(links jsonb, prefixes text[]) RETURNS jsonb
 LANGUAGE sql IMMUTABLE AS $$
@@ -16,13 +16,20 @@ LANGUAGE sql IMMUTABLE AS $$
     FROM holdkeeper.outside(settings -> 'also', prefixes) links
 $$;
 
--- The refusal of a change from one set of settings to another that lacks an outside link, or NULL.
+-- The outside budgets that these settings count against, however indirectly.
+CREATE OR REPLACE FUNCTION holdkeeper.outside_reach(settings jsonb, prefixes text[]) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT holdkeeper.outside(
+        to_jsonb(holdkeeper.reach(ARRAY(SELECT jsonb_array_elements_text(settings -> 'also')))), prefixes)
+$$;
+
+-- The refusal of a change from one set of settings to another that reaches fewer outside budgets, or NULL.
 CREATE OR REPLACE FUNCTION holdkeeper.outside_links_refusal(subject text, before jsonb, after jsonb, prefixes text[])
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN CASE WHEN NOT holdkeeper.outside(before -> 'also', prefixes) <@ coalesce(after -> 'also', '[]')
+    RETURN CASE WHEN NOT holdkeeper.outside_reach(before, prefixes) <@ holdkeeper.outside_reach(after, prefixes)
                 THEN holdkeeper.refusal('forbidden', subject
-                    || ': this would drop a link to a budget outside the key''s prefixes.') END;
+                    || ': this would drop a link that leads outside the key''s prefixes.') END;
 END $$;
 
 -- A refusal of links, in words that name no budget outside the prefixes.

@@ -49,7 +49,11 @@ BEGIN
     END IF;
     IF new IS NOT DISTINCT FROM old THEN
         RETURN NULL;
-    ELSIF new IS NULL THEN
+    END IF;
+    -- Deleting drops every link, whatever a shorter default has: a follower with caps of its own takes no other.
+    PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(subject, inherited, new, prefixes))
+    WHERE prefixes IS NOT NULL;
+    IF new IS NULL THEN
         PERFORM holdkeeper.spare_if_blocked(old) WHERE is_sync;
         DELETE FROM holdkeeper.budget_default WHERE prefix = name;
     ELSE
@@ -59,8 +63,6 @@ BEGIN
         -- An old snapshot cannot see a new default. Writing the shorter ones makes its calls fail, not use one of them.
         UPDATE holdkeeper.budget_default SET version = version WHERE old IS NULL AND starts_with(name, prefix);
     END IF;
-    PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(
-        subject, inherited, (holdkeeper.default_for(name)).settings, prefixes));
     INSERT INTO holdkeeper.audit_pending (at, kind, actor, role, prefix, budget)
     VALUES (holdkeeper.clock(), CASE WHEN new IS NULL THEN 'default_deleted' ELSE 'default_set' END,
             coalesce(actor, 'application'), session_user, name,
