@@ -1,7 +1,12 @@
 """`holdkeeper key`, and the records and checks of keys."""
 
+import os
+import subprocess
+
 import pytest
 from support import holdkeeper, holdkeeper_json, sql
+from support.commands import BIN, environment
+from support.proxy import Proxy
 
 from holdkeeper import Conflict, InvalidInput, keys
 from holdkeeper.db.connection import Database
@@ -29,6 +34,28 @@ def test_a_key_is_printed_once_alone_and_only_its_hash_is_stored(url, database):
     assert "ai.key_created" in export and "ai.key_revoked" in export
     assert secret[3:] not in export + str(sql(url, "SELECT api_key::text FROM holdkeeper.api_key"))
     holdkeeper(url, "check")
+
+
+def test_a_key_that_cannot_be_printed_is_not_left_live(url, database):
+    def create(**options):
+        command = [BIN / "holdkeeper", "key", "create", "shop", "--can", "manage"]
+        done = subprocess.run(command, env=environment(url, None), stderr=subprocess.PIPE, text=True, **options)
+        assert (done.returncode != 0, keys.live_keys(database)) == (True, {})
+        return done.stderr
+
+    assert create(preexec_fn=lambda: os.close(1)).startswith("Standard output is closed")
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as unread:
+        assert "so it is revoked" in create(stdout=unread)
+
+
+def test_a_key_whose_reply_is_lost_is_made_once_and_works(url, database):
+    with Proxy(url) as proxy, Database(proxy.url, timeout=60) as far:
+        lost = proxy.lose_reply("create_key")
+        secret = keys.create_key(far, "shop", "read")
+    assert lost.is_set()
+    assert list(keys.live_keys(database)) == [keys.digest(secret)]
 
 
 def test_a_name_is_used_once_and_a_revocation_can_be_repeated(database):

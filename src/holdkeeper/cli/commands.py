@@ -63,6 +63,8 @@ gateway_app.command()(running.cost_hold_expiry)
 
 def run_and_exit(commands: typer.Typer) -> NoReturn:
     sys.path.append("")  # policies are often modules in the current folder; last, so that it shadows nothing
+    if sys.stdout is None:
+        sys.exit("Standard output is closed; redirect it to a file, or to /dev/null.")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         sys.exit(commands(standalone_mode=False))

@@ -10,6 +10,7 @@ import typer
 from holdkeeper import keys
 from holdkeeper.cli.options import Json, Url, command_group, open_database
 from holdkeeper.cli.output import print_json, print_table, say
+from holdkeeper.errors import HoldkeeperError
 from holdkeeper.values import trim
 
 app = command_group("The keys that callers of `holdkeeper serve` show.")
@@ -31,8 +32,16 @@ def create(
     url: Url = None,
 ) -> None:
     """Make a key, and print it. It is not stored, so it cannot be shown again."""
+    name = trim(name)
     with open_database(url) as database:
-        print(keys.create_key(database, trim(name), can.value, prefix or ()), flush=True)
+        secret = keys.create_key(database, name, can.value, prefix or ())
+        try:
+            print(secret, flush=True)
+        except OSError as error:
+            keys.revoke_key(database, name)
+            raise HoldkeeperError(
+                f"The key could not be printed ({error.strerror}), so it is revoked; make one under another name."
+            ) from error
     print("Keep this key now; it cannot be shown again.", file=sys.stderr)
 
 
