@@ -98,7 +98,7 @@ WAYS_IN = [
     "SELECT holdkeeper.apply(json_build_array(%s::json), 0, NULL, NULL) -> 0",
     "SELECT holdkeeper.apply(json_build_array('{}'::json, %s::json), 0, NULL, NULL) -> 1",
     "SELECT holdkeeper.apply_one(%s::json, NULL)",
-    'SELECT holdkeeper.answer_to(%s::jsonb || \'{"reference": "r"}\')',
+    "SELECT holdkeeper.answer_to('{\"reference\": null}' || %s::jsonb)",
     "CALL holdkeeper.commit_result(%s::json, NULL)",
     "CALL holdkeeper.submit('money', json_build_array(%s::json), NULL, NULL, NULL)",
 ]
@@ -143,6 +143,8 @@ def test_no_way_in_makes_room_or_names_another_author(site, app, tenant):
         on_budget | {"op": "adjust", "target": held},
         on_budget | {"op": "withdraw", "hold_id": held},
         {"op": "release", "hold_id": held, "amount": "NaN"},
+        {"op": "settle", "hold_id": held, "amount": 1, "reference": "another job's"},
+        {"op": "heartbeat", "hold_id": held, "reference": "r"},
     ]
     records = "SELECT count(*) FROM holdkeeper.audit_pending"
     before = sql(site.owner, records)

@@ -73,6 +73,8 @@ BEGIN
             CASE WHEN call.metadata IS NOT NULL THEN holdkeeper.metadata_problem(call.metadata) END);
     ELSIF call.hold_id IS NULL THEN
         RETURN 'hold_id is required.';
+    ELSIF call.reference IS NOT NULL AND call.op IN ('settle', 'progress', 'release', 'heartbeat') THEN
+        RETURN call.op || ' takes no reference.';  -- its charge has the hold's
     END IF;
     CASE call.op
     WHEN 'settle' THEN RETURN holdkeeper.amount_problem('actual', call.amount);

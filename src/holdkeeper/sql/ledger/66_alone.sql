@@ -30,7 +30,7 @@ BEGIN
             INTO names, may_refuse FROM holdkeeper.budget stored
             -- With outdated links it would join the wrong queues.
             WHERE tenant_id = call.tenant AND defined AND holdkeeper.has_current_settings(stored);
-        ELSIF call.op IN ('settle', 'progress', 'release') AND call.reference IS NULL THEN
+        ELSIF call.op IN ('settle', 'progress', 'release') THEN
             SELECT * INTO before FROM holdkeeper.hold WHERE id = call.hold_id FOR NO KEY UPDATE SKIP LOCKED;
             names := holdkeeper.budgets_of(before);
         END IF;
