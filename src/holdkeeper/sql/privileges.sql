@@ -67,7 +67,9 @@ BEGIN
     --   like_owner  with the caller's, and the same settings as their copies NAME_as_owner
     --   caller      with the caller's, as whatever commits must
     --   reading     with the caller's, changing nothing. The STABLE and IMMUTABLE functions that these or the views
-    --               call need no listing.
+    --               call need no listing: the query finds them by the `holdkeeper.NAME(` in their callers' source.
+    --               A wrong match lends no right. Granting all such functions would be simpler, but each that is
+    --               PL/pgSQL then needs a fixed search_path, which would slow every reserve.
     FOR routine IN
         WITH RECURSIVE listed(roles, runs_as, names) AS (VALUES
             -- The ledger's calls. 42_roles.sql refuses those that a spender may not make.
