@@ -76,6 +76,7 @@ NOT_RUN_HERE = {
     "dev": "has a database of its own",
     "events test": "needs no database",
     "migrate": "is for the owner",
+    "prune": "is for the owner",
     "run": "is for a daemon's role",
     "serve": "is for an application's role",
 }
