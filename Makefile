@@ -49,7 +49,7 @@ lint: $(VENV)/.dev $(VENV)/.postgres
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict src
-	for example in examples/*/; do $(VENV)/bin/mypy --strict $$example || exit; done
+	for example in $(sort $(dir $(wildcard examples/*/*.py))); do $(VENV)/bin/mypy --strict $$example || exit; done
 	$(VENV)/bin/lint-imports
 
 chaos: $(VENV)/.dev postgres

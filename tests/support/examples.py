@@ -18,7 +18,7 @@ def example_environment(url, extra=None):
 
 
 def copy_example(name, folder):
-    return shutil.copytree(ROOT / "examples" / name, folder / name, ignore=shutil.ignore_patterns(".*"))
+    return shutil.copytree(ROOT / "examples" / name, folder / name, ignore=shutil.ignore_patterns(".*", "node_modules"))
 
 
 @contextmanager

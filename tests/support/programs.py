@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-DEBIAN_PACKAGES = {"promtool": "prometheus", "systemd-analyze": "systemd", "psql": "postgresql"}
+DEBIAN_PACKAGES = {"node": "nodejs", "promtool": "prometheus", "systemd-analyze": "systemd", "psql": "postgresql"}
 
 
 def require_program(name):
