@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench import credit, limits, llm, prune, reports, scale, speed, upgrade
+from bench import credit, http, limits, llm, prune, reports, scale, speed, upgrade
 from bench.chart import chart
 
 
@@ -21,6 +21,10 @@ def judged(figure, is_met):
     return figure if is_met else f"**{figure} (missed)**"
 
 
+def rate_and_times(timing):
+    return f"{timing.per_second:,.0f}", f"{timing.p50_ms:.2f} / {timing.p99_ms:.2f}"
+
+
 def report_speed(options):
     heading(
         "Work",
@@ -36,23 +40,39 @@ def report_speed(options):
     rows = []
     for row in speed.measure(options.rounds, options.seconds, options.only):
         rows.append(row)
-        figures = [
-            figure
-            for timing in (row.product, row.baseline)
-            for figure in (f"{timing.per_second:,.0f}", f"{timing.p50_ms:.2f} / {timing.p99_ms:.2f}")
-        ]
         ratio = judged(f"{row.ratio:.2f}x", row.ratio >= (row.target or 0))
         line(
             row.work,
             row.disk,
             ratio,
             f"{row.target:.2g}x" if row.target else "",
-            *figures[:2],
+            *rate_and_times(row.product),
             row.connections,
-            *figures[2:],
+            *rate_and_times(row.baseline),
         )
     if options.chart:
         options.chart.write_text(chart(rows))
+
+
+def report_http(options):
+    heading(
+        f"{http.CALLERS} HTTP callers, one tenant",
+        "Ratio",
+        "Target",
+        "Requests a second",
+        "p50 / p99 ms",
+        "Empty route a second",
+        "Its p50 / p99 ms",
+    )
+    for key, product, empty in http.measure(options.rounds, options.seconds):
+        ratio = product.per_second / empty.per_second
+        line(
+            key,
+            judged(f"{ratio:.0%}", ratio >= http.TARGET),
+            f"{http.TARGET:.0%}",
+            *rate_and_times(product),
+            *rate_and_times(empty),
+        )
 
 
 def report_scale(options):
@@ -149,6 +169,7 @@ def report_prune(options):
 
 PARTS = {
     "speed": report_speed,
+    "http": report_http,
     "scale": report_scale,
     "limits": report_limits,
     "credit": report_credit,
@@ -159,7 +180,7 @@ PARTS = {
 }
 
 parser = argparse.ArgumentParser("make bench ARGS=")
-parser.add_argument("part", nargs="?", choices=PARTS, default="speed")
+parser.add_argument("part", nargs="?", choices=PARTS, help="default: speed, and then http unless there is --only")
 parser.add_argument("--rounds", type=int, default=5, help="turns of each side; the median counts")
 parser.add_argument("--seconds", type=float, default=2, help="the length of a turn")
 parser.add_argument("--only", default="", metavar="PATTERN", help="measure the rows whose 'DISK: WORK' has this")
@@ -167,4 +188,6 @@ parser.add_argument("--size", type=int, default=50_000, help="the smaller backlo
 parser.add_argument("--holds", type=int, nargs="+", help="the sizes to prune, instead of those that follow from --size")
 parser.add_argument("--chart", type=Path, help="write the ratios to this SVG file")
 options = parser.parse_args()
-PARTS[options.part](options)
+PARTS[options.part or "speed"](options)
+if not options.part and not options.only:
+    report_http(options)
