@@ -36,7 +36,6 @@ STORM = {
 }
 # The way of the last settle before each crash in turn. With None, the crash comes in the midst of the work.
 LAST_SETTLES = ["sql", "plain", None, "procedure", None, None]
-RUNNING_UNRESERVED = "Blocks are running unreserved"
 REQUESTS = [
     '"reserve"',
     '"settle"',
@@ -142,14 +141,12 @@ class Faults:
                 proxy.refuse()
                 proxy.lose_reply('"exclusive"').wait(1.5)
             proxy.drop_connections()
-            earlier = worker.times_logged(RUNNING_UNRESERVED)
-            for _ in range(20):
-                time.sleep(0.5)
-                if has_landed := worker.times_logged(RUNNING_UNRESERVED) > earlier:
-                    break
+            has_landed = _logs_soon(worker, "Blocks are running unreserved")
             time.sleep(0.5)
             proxy.refuse(False)
-            time.sleep(random.choice([0, 1.5, 1.5]))  # in which to send their costs, before another fault kills it
+            # Mostly it gets the time to send their costs, before another fault may kill it.
+            if has_landed and random.random() < 0.8 and _logs_soon(worker, "The database answers again"):
+                time.sleep(1)
         return has_landed
 
     def drop_connections(self, random):
@@ -193,6 +190,15 @@ class Faults:
     def _silence(self, on):
         for proxy in self._cluster.proxies:
             proxy.silence(on)
+
+
+def _logs_soon(node, text):
+    earlier = node.times_logged(text)
+    for _ in range(40):
+        time.sleep(0.2)
+        if node.times_logged(text) > earlier:
+            return True
+    return False
 
 
 def _kill(node):
