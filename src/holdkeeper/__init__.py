@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from holdkeeper.errors import (
     Blocked,
     Conflict,
+    Forbidden,
     HoldClosed,
     HoldkeeperError,
     InvalidInput,
@@ -45,6 +46,7 @@ __all__ = [
     "Credits",
     "Decision",
     "Entry",
+    "Forbidden",
     "Grant",
     "Hold",
     "HoldBlock",

@@ -8,13 +8,16 @@ import sys
 
 import psycopg
 import pytest
-from support import environment, holdkeeper
+from support import environment, holdkeeper, require_program, sql
 from support.commands import BIN
 from support.pages import ROOT, code_blocks
+from support.provider import Provider
+from support.servers import Server
 
+PATH = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") for path in ROOT.glob(pattern))
 MANUAL = ("audit", "blocks", "budgets", "cli", "credit", "daemon", "ledger", "limits", "limits-file", "sql-api")
-RUN_HERE = ["README.md", *(f"docs/{name}.md" for name in (*MANUAL, "reports", "testing", "views"))]
+RUN_HERE = [f"docs/{name}.md" for name in (*MANUAL, "reports", "testing", "views")]
 
 
 def run_python(program, env, folder):
@@ -26,7 +29,7 @@ def run_python(program, env, folder):
 
 @pytest.mark.parametrize("page", RUN_HERE)
 def test_examples_run(page, url, tmp_path):
-    env = environment(url, {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
+    env = environment(url, {"PATH": PATH})
     blocks = code_blocks(page)
     assert blocks
     python = [code for language, code in blocks if language == "python"]
@@ -45,6 +48,19 @@ def test_examples_run(page, url, tmp_path):
                     row = cursor.fetchone() if cursor.description else {}
                     assert row.get("result", row).get("status", "ok") == "ok"
     holdkeeper(url, "check")
+
+
+def test_the_readmes_examples_run(url, tmp_path):
+    require_program("curl")
+    blocks = code_blocks("README.md")
+    python, shell = ("\n".join(code for language, code in blocks if language == one) for one in ("python", "sh"))
+    with Provider() as provider, Server(url) as server:
+        mock = {"OPENAI_BASE_URL": provider.openai_url, "OPENAI_API_KEY": "mock", "no_proxy": "*"}
+        env = environment(url, {"PATH": PATH} | mock)
+        run_python(python, env, tmp_path)
+        subprocess.run(["bash", "-ec", shell.replace("http://127.0.0.1:8300", server.origin)], env=env, check=True)
+    holds = sql(url, "SELECT state, metadata ->> 'model' FROM holdkeeper.holds WHERE tenant = 'acme' ORDER BY held_at")
+    assert holds == [("reconciled", None), ("reconciled", "gpt-4o"), ("held", None)]
 
 
 def test_other_commands_parse():
