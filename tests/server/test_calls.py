@@ -59,6 +59,29 @@ def test_credit_with_every_request_sent_twice(site, api, prefix):
     assert answer(api.get(f"/v1/budgets/{tenant}/allowance")) is None
 
 
+@pytest.mark.parametrize(("given", "seconds"), [({}, 60), ({"ttl": "90s"}, 90), ({"ttl": "5"}, 5), ({"ttl": 1.5}, 1.5)])
+def test_a_lease_is_a_minute_unless_given_in_seconds_or_with_a_unit(api, tenant, given, seconds):
+    hold = answer(api.post("/v1/holds", json={"tenant": tenant, "amount": 1, "reference": "job"} | given))
+    lease = datetime.fromisoformat(hold["expires_at"]) - datetime.fromisoformat(hold["held_at"])
+    assert lease.total_seconds() == seconds
+    assert every_item(api, "/v1/holds", tenant=tenant, older_than="5m") == []
+
+
+def test_a_grant_expires_after_a_duration_with_a_unit(site, api, prefix):
+    site.ledger.set_budget(prefix, prepaid=True)
+    answer(api.post("/v1/grants", json={"tenant": prefix, "amount": 1, "reference": "trial", "expires": "14d"}))
+    [grant] = site.ledger.grants(prefix)
+    assert grant.expires_at - grant.granted_at == timedelta(days=14)
+
+
+def test_a_path_can_end_in_a_slash_unless_that_could_be_part_of_a_name(api, tenant):
+    hold = answer(api.post("/v1/holds/", json=reservation(tenant)))
+    answer(api.post(f"/v1/holds/{hold['id']}/settle/", json={"actual": 1}))
+    assert answer(api.get("/v1/budgets/", params={"prefix": tenant}))["items"]
+    assert "%2F" in answer(api.patch(f"/v1/defaults/{tenant}/", json={"cap": 1}), 404)["detail"]
+    answer(api.patch("/v1/defaults/", json={"cap": 1}), 405)  # as from a variable that is not set
+
+
 def test_a_patch_changes_only_its_fields_and_null_is_unlimited(api, prefix):
     answer(api.patch(f"/v1/defaults/{prefix}", json={"caps": {"day": 5, "month": "50"}, "delete_after": "7d"}))
     path = f"/v1/budgets/{prefix}17"
@@ -120,7 +143,6 @@ def test_a_hold_has_the_same_json_as_any_other_value(site, tenant):
     ("fields", "named"),
     [
         ('"amount": 1, "ttl": 5', '"reference" is required'),
-        ('"amount": 1, "reference": "r"', '"ttl" is required'),
         ('"amount": 1, "ttl": 5, "reference": null', "reference"),
         ('"amount": 1, "ttl": 5, "reference": "a\\u0000"', "NUL"),
         ('"amount": 1, "ttl": 5, "reference": "\\ud800"', "reference"),
@@ -152,7 +174,10 @@ def test_a_hold_has_the_same_json_as_any_other_value(site, tenant):
                 ("1,", "not JSON"),
             ]
         ),
-        *((f'"amount": 1, "reference": "r", "ttl": {ttl}', "ttl") for ttl in ('"5"', "true", "0", "1e999", "9" * 999)),
+        *(
+            (f'"amount": 1, "reference": "r", "ttl": {ttl}', "ttl")
+            for ttl in ('"soon"', "true", "0", "1e999", "9" * 999)
+        ),
     ],
     ids=lambda value: value[-40:],
 )

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from holdkeeper.model import Every, Mode, Period
-from holdkeeper.server.fields import Amount, Duration, Expiry, Metadata, Name, Reference, Seconds, Time
+from holdkeeper.server.fields import Amount, Duration, Expiry, Metadata, Name, Reference, Time
 
 _exact = with_config(ConfigDict(extra="forbid", strict=True))
 
@@ -20,7 +20,11 @@ class Nothing(TypedDict):
 class Reserve(TypedDict):
     tenant: Name
     amount: Amount
-    ttl: Annotated[Seconds | None, Field(description="The lease, in seconds. With null, no clock closes the hold.")]
+    ttl: NotRequired[
+        Annotated[
+            Duration | None, Field(description="The lease; 60 s unless given. With null, no clock closes the hold.")
+        ]
+    ]
     reference: Reference
     also: NotRequired[list[Name]]
     metadata: NotRequired[Metadata | None]

@@ -8,12 +8,16 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
+from holdkeeper.errors import InvalidInput
 from holdkeeper.values import parse_duration
 
 _NUMBER = r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,4})?"
 _is_number = re.compile(_NUMBER).fullmatch
 
-_SECONDS_SCHEMA = {"type": "number", "minimum": 0, "description": "Seconds."}
+_DURATION_SCHEMAS: list[Any] = [
+    {"type": "number", "minimum": 0, "description": "Seconds."},
+    {"type": "string", "pattern": r"^[0-9]+(\.[0-9]+)?[smhd]?$", "examples": ["90s", "7d"]},
+]
 _TIME_SCHEMA = {"type": "string", "format": "date-time"}
 
 
@@ -23,10 +27,12 @@ def _amount(value: Any) -> Decimal:
     raise ValueError('Give a decimal number, as 0.5 or "0.5"')
 
 
-def _seconds(value: Any) -> float:
-    if type(value) in (int, Decimal):
+def _duration(value: Any) -> float:
+    if type(value) in (int, Decimal) or (type(value) is str and _is_number(value)):
         return float(Decimal(value))  # a huge int would overflow
-    raise ValueError("Give a number of seconds")
+    with suppress(InvalidInput):
+        return parse_duration(str(value), "it")
+    raise ValueError('Give a number of seconds, or a duration such as "90s", "5m", "9h" or "2d"')
 
 
 def _time(value: Any) -> datetime:
@@ -37,11 +43,10 @@ def _time(value: Any) -> datetime:
 
 
 def _expiry(value: Any) -> float | datetime:
-    return _time(value) if isinstance(value, str) else _seconds(value)
-
-
-def _duration(value: Any) -> float:
-    return parse_duration(value, "delete_after") if isinstance(value, str) else _seconds(value)
+    for read in (_duration, _time):
+        with suppress(ValueError):
+            return read(value)
+    raise ValueError('Give seconds, a duration such as "14d", or a time with its offset, as "2026-05-15T09:00:00Z"')
 
 
 def _metadata(value: Any) -> dict[str, Any]:
@@ -71,16 +76,11 @@ Amount = Annotated[
     WithJsonSchema({"anyOf": [{"type": "string", "pattern": f"^{_NUMBER}$"}, {"type": "number"}]}, "validation"),
     WithJsonSchema({"type": "string"}, "serialization"),
 ]
-Seconds = Annotated[float, PlainValidator(_seconds), WithJsonSchema(_SECONDS_SCHEMA)]
 Time = Annotated[datetime, PlainValidator(_time), WithJsonSchema(_TIME_SCHEMA)]
 Expiry = Annotated[
-    float | datetime, PlainValidator(_expiry), WithJsonSchema({"anyOf": [_SECONDS_SCHEMA, _TIME_SCHEMA]})
+    float | datetime, PlainValidator(_expiry), WithJsonSchema({"anyOf": [*_DURATION_SCHEMAS, _TIME_SCHEMA]})
 ]
-Duration = Annotated[
-    float,
-    PlainValidator(_duration),
-    WithJsonSchema({"anyOf": [_SECONDS_SCHEMA, {"type": "string", "examples": ["7d"]}]}),
-]
+Duration = Annotated[float, PlainValidator(_duration), WithJsonSchema({"anyOf": _DURATION_SCHEMAS})]
 Metadata = Annotated[
     dict[str, Any], PlainValidator(_metadata), WithJsonSchema({"type": "object", "additionalProperties": True})
 ]

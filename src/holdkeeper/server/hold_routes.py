@@ -9,6 +9,7 @@ from holdkeeper.server.routing import Routes
 
 routes = Routes()
 
+_USUAL_TTL_SECONDS = 60  # as a block's in Python
 _OF_ESTIMATES: tuple[Code, ...] = ("over_budget", "blocked", "unknown_tenant", "hold_closed")
 
 
@@ -16,6 +17,7 @@ _OF_ESTIMATES: tuple[Code, ...] = ("over_budget", "blocked", "unknown_tenant", "
 async def reserve(access: Keyed, body: Reserve) -> Hold:
     """Take a hold against all its budgets. A repeat gives the same hold, and renews it."""
     access.scope.require(body["tenant"], *body.get("also", ()))
+    body.setdefault("ttl", _USUAL_TTL_SECONDS)
     hold = await access.ledger.reserve(**body)
     if access.scope.is_limited:
         access.hold_tenants.remember(hold)

@@ -11,7 +11,7 @@ from holdkeeper.model import Budget, Credits, Entry, Grant, Hold, Spend
 from holdkeeper.policy.selection import Selection, cursor_after
 from holdkeeper.reports import finance, listing
 from holdkeeper.server.access import Keyed
-from holdkeeper.server.fields import Day, Limit, Name
+from holdkeeper.server.fields import Day, Duration, Limit, Name
 from holdkeeper.server.problems import Problem
 from holdkeeper.server.replies import Default, Event, Page
 from holdkeeper.server.routing import Routes
@@ -37,7 +37,7 @@ async def list_holds(
     tenant: Name | None = None,
     reference: Name | None = None,
     reference_prefix: str | None = None,
-    older_than: Annotated[float, Query(ge=0, description="Seconds.")] = 0,
+    older_than: Duration = 0,
     after: After = None,
     limit: Limit = _PAGE,
 ) -> Page[Hold]:

@@ -84,6 +84,8 @@ class Router:
         for route in routes:
             path = route.path.replace(f"{{{route.path_parameter}}}", "*").encode()
             self._by_path.setdefault(path, {})[route.method] = route
+            if not route.path.endswith(("{tenant}", "{prefix}")):  # a name may itself end in a slash
+                self._by_path[path + b"/"] = self._by_path[path]
 
     def find(self, method: str, raw_path: bytes) -> tuple[Route, bytes]:
         """The route, and the part of the path that is its parameter, still encoded."""
