@@ -140,6 +140,20 @@ def test_stuck_reports_keep_no_hold_waiting_and_their_queue_is_bounded(site, api
         assert {receive(client).status_code for client in clients} == {200, 503}
 
 
+def test_replies_that_nobody_reads_take_bounded_memory(site, api, tenant):
+    for _ in range(200):
+        site.ledger.adjust(tenant, "0.01", note="\x01" * 16_000)  # 19 MB in all, as JSON
+    path = f"/v1/statement?tenant={tenant}"
+    with ExitStack() as stack:
+        statuses = [
+            stack.enter_context(send(site.server.port, raw_request("GET", path, site.key()))).recv(12)[-3:]
+            for _ in range(8)
+        ]
+        assert (statuses[0], statuses[-1]) == (b"200", b"503")
+        answer(api.post("/v1/holds", json=reservation(tenant)))
+    wait_until(lambda: api.head(path).status_code == 200)
+
+
 def test_wrong_keys_cost_a_few_reads_a_second_however_many_they_are(site):
     def try_key(number):
         with send(site.server.port, raw_request("GET", "/v1/holds", f"hk_{number % 300:064x}")) as client:

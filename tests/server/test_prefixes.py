@@ -65,6 +65,12 @@ def test_lists_and_totals_have_only_what_is_inside(site, world, prefix):
         assert listed("/v1/spend", "key", "spent", by="budget", **DAYS, **query) == [(team, "4"), (user, "1")]
 
 
+def test_a_budget_names_its_default_only_if_that_is_inside(site, world):
+    for prefixes, default in [(world.inside, f"{world.inside}user:"), (world.user, None)]:
+        [budget] = every_item(site.client("read", prefixes), "/v1/budgets", prefix=world.user)
+        assert budget["default"] == default
+
+
 def test_a_statement_adds_up_but_does_not_say_whose_the_outside_entries_are(site, world):
     site.ledger.end_grant(world.team, "pack")
     own = site.ledger.grant(world.team, 9, reference="more") and site.ledger.reserve(world.user, 9, ttl=600)

@@ -41,6 +41,15 @@ def halted_reserves(url):
         drop_trigger(url)
 
 
+@contextmanager
+def failing_adjustments(url, tenant):
+    add_trigger(url, f"NEW.tenant_id = '{tenant}'", "RAISE 'injected'", on="BEFORE INSERT ON holdkeeper.receipt")
+    try:
+        yield
+    finally:
+        drop_trigger(url)
+
+
 def holds(url, tenant):
     query = "SELECT state, reference LIKE 'cancelled:%%' FROM holdkeeper.holds WHERE tenant = %s ORDER BY held_at"
     return sql(url, query, tenant)
@@ -150,7 +159,7 @@ def test_sigterm_answers_what_is_in_flight_and_sends_or_logs_what_is_kept(site, 
     brief, stuck = f"{prefix}brief", f"{prefix}stuck"
     for tenant in (brief, stuck):
         ledger.set_budget(tenant, cap=100)
-    kept, in_flight = (ledger.reserve(brief, 5, ttl=600).id for _ in range(2))
+    left, in_flight = (ledger.reserve(brief, 5, ttl=600).id for _ in range(2))
     adjustment = {"tenant": stuck, "amount": 4, "reference": "call", "note": "private", "metadata": {"private": 1}}
 
     # Nor does a client keep the server from ending by not reading its reply, which is more than sockets can buffer.
@@ -158,12 +167,15 @@ def test_sigterm_answers_what_is_in_flight_and_sends_or_logs_what_is_kept(site, 
         ledger.adjust(stuck, "0.01", note="\x01" * 16_000)
     statement = raw_request("GET", f"/v1/statement?tenant={stuck}", key)
 
-    with Server(site.url) as server, send(server.port, statement), locked(site.url, stuck):
+    with (
+        Server(site.url, seconds={"connection._READING": 1}) as server,
+        send(server.port, statement) as unread,
+        failing_adjustments(site.url, stuck),
+    ):
+        unread.recv(1)
+        answer(server.client(key).post("/v1/adjustments", json=adjustment), 424)
         with locked(site.url, brief):
-            requests = [(f"/v1/holds/{kept}/settle", {"actual": 1}), ("/v1/adjustments", adjustment)]
-            for client in [send(server.port, raw_request("POST", path, key, body)) for path, body in requests]:
-                with client:
-                    answer(receive(client), 503, "unavailable")
+            send(server.port, raw_request("POST", f"/v1/holds/{left}/settle", key, {"actual": 1})).close()
             waiting = send(server.port, raw_request("POST", f"/v1/holds/{in_flight}/settle", key, {"actual": 2}))
             answer(server.client().get("/healthz"))  # so it has read that request too
             server.process.terminate()

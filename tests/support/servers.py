@@ -14,6 +14,14 @@ from holdkeeper.keys import create_key
 from support.commands import Daemon
 from support.waiting import wait_until
 
+_WITH_SECONDS = """
+from unittest.mock import patch
+from holdkeeper.cli import main
+for name, seconds in {}.items():
+    patch(f"holdkeeper.server.{{name}}_SECONDS", seconds).start()
+main()
+"""
+
 
 def make_key(url, can="manage", *prefixes, name=None):
     """Returns its secret."""
@@ -25,10 +33,12 @@ class Server(Daemon):
     """`with Server(url) as server:` serves on a free port, or on `port`, at `server.origin`.
 
     Its log, its metrics and `stop` are as a Daemon's. Leaving the block kills it.
+    `seconds={"readers._READ": 3}` shortens `holdkeeper.server.readers._READ_SECONDS`.
     """
 
-    def __init__(self, url, port=0, **options):
-        super().__init__(url, "--port", port, command=("holdkeeper", "serve"), **options)
+    def __init__(self, url, port=0, seconds=None, **options):
+        command = ("python", "-c", _WITH_SECONDS.format(seconds)) if seconds else ("holdkeeper",)
+        super().__init__(url, "--port", port, command=(*command, "serve"), **options)
         self._clients = ExitStack()
 
     def __enter__(self):

@@ -7,28 +7,33 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from holdkeeper.client.outbox_entry import COSTS
 from holdkeeper.daemon.logs import log
 from holdkeeper.errors import HoldkeeperError
 from holdkeeper.server import budget_routes, hold_routes, list_routes, openapi
 from holdkeeper.server.access import Access
 from holdkeeper.server.connection import Connection, HungUp
 from holdkeeper.server.keyring import Keyring
-from holdkeeper.server.problems import Problem, database_unavailable, overloaded
+from holdkeeper.server.problems import Problem, database_problem, overloaded
 from holdkeeper.server.replies import Health, encode
 from holdkeeper.server.routing import Route, Router
 from holdkeeper.server.traffic import HUNG_UP, Traffic
+from holdkeeper.server.unchecked_costs import Cost, UncheckedCosts, reached_ledger
 
 ROUTES = [*hold_routes.routes, *budget_routes.routes, *list_routes.routes]
 
 # The requests in flight may weigh this much together: about 2,000 small ones, or 60 of the largest.
 _MOST_LOAD_BYTES = 4 << 20
 _REQUEST_BYTES = 2048  # what each weighs beside its body
+_MOST_UNREAD_BYTES = 64 << 20  # beyond that, no large reply is sent
+_LARGE_REPLY_BYTES = 32 << 10
 
 _JSON_HEADERS = b"content-type: application/json\r\n"
 
 
 class App:
-    def __init__(self, keyring: Keyring, traffic: Traffic) -> None:
+    def __init__(self, keyring: Keyring, unchecked_costs: UncheckedCosts, traffic: Traffic) -> None:
+        self._unchecked_costs = unchecked_costs
         self._keyring = keyring
         self._traffic = traffic
         self._load_bytes = 0
@@ -68,10 +73,14 @@ class App:
                 access = await self._keyring.admit(connection.authorization)
                 self._check(route, access)
                 reply = encode(await self._call(route, access, connection, route.arguments(segment, query, body), body))
+            if route.method == "GET" and len(reply) > _LARGE_REPLY_BYTES:
+                _check_room_for_reply(connection)
         except HungUp:
             status, code, reply = HUNG_UP, "hung_up", b""
         except Exception as error:
             problem, cause = _problem_for(error, access)
+            if cause and operation in COSTS and not query:
+                self._keep_if_unchecked(error, connection.authorization, route, segment, body)
             status, code, headers, reply = problem.status, problem.code, problem.headers, problem.body()
         key_name = access.key.name if access else None
         self._traffic.count(operation, status, code, key_name, cause, time.monotonic() - started)
@@ -84,6 +93,13 @@ class App:
         most_bytes = 2 * _MOST_LOAD_BYTES if route.needs == "spend" and not route.is_estimate else _MOST_LOAD_BYTES
         if self._load_bytes >= most_bytes:
             raise overloaded()
+
+    def _keep_if_unchecked(
+        self, error: Exception, authorization: bytes, route: Route, segment: bytes, body: bytes
+    ) -> None:
+        access = self._keyring.last_known(authorization)
+        if access and access.key.can in (route.needs, "manage") and not reached_ledger(route, error):
+            self._unchecked_costs.keep(Cost(access, route, segment, body))
 
     async def _call(
         self, route: Route, access: Access, connection: Connection, arguments: dict[str, Any], body: bytes
@@ -108,12 +124,17 @@ class App:
             connection.task_to_cancel = None
 
 
+def _check_room_for_reply(connection: Connection) -> None:
+    if connection.all_unread_bytes() > _MOST_UNREAD_BYTES:
+        raise overloaded()
+
+
 def _problem_for(error: Exception, access: Access | None) -> tuple[Problem, str | None]:
-    """The reply, and a cause that only the log may show."""
+    """The reply, and for a failure of the database, its cause, which only the log may show."""
     if isinstance(error, Problem):
         return error, None
     if isinstance(error, HoldkeeperError):
         refusal = access and access.scope.problem_for(error)
-        return (refusal, None) if refusal else (database_unavailable(), str(error))
+        return (refusal, None) if refusal else (database_problem(error), str(error))
     log.error("request_failed", exc_info=error)
     return Problem("internal_error", "The server has a fault, which its log describes."), None

@@ -1,4 +1,7 @@
-"""One client's connection: uvicorn's HTTP/1.1, with the limits on time and size that it lacks."""
+"""One client's connection: uvicorn's HTTP/1.1, with the limits on time and size that it lacks.
+
+This uses uvicorn's internals, so pyproject.toml allows no later release of it than the tests have run on.
+"""
 
 import asyncio
 import enum
@@ -161,6 +164,10 @@ class Connection(HttpToolsProtocol):
         self.flow.resume_reading()  # uvicorn pauses it after 64 KiB of body
         if is_last:
             self._end()
+
+    def all_unread_bytes(self) -> int:
+        """Of the replies that wait in memory for their clients, on all connections."""
+        return sum(connection.transport.get_write_buffer_size() for connection in self.connections)
 
     def _head(self, status: int, headers: bytes, length: int, *, is_last: bool) -> bytes:
         for header in self.server_state.default_headers:  # the date

@@ -10,9 +10,10 @@ from contextlib import suppress
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import error_fields
 from holdkeeper.db.connection import Database
+from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.keys import SECRET_PREFIX, Key, digest, live_keys
 from holdkeeper.server.access import Access
-from holdkeeper.server.problems import Problem, database_unavailable, overloaded
+from holdkeeper.server.problems import Problem, overloaded
 
 _READ_SECONDS = 3
 _USUAL_PAUSE_SECONDS = 1
@@ -29,9 +30,10 @@ class Keyring:
         self._database = Database(url, timeout=_READ_SECONDS, size=1, may_grow=False)
         self._access_for = access_for
         self._by_digest: dict[bytes, Access] = {}
+        self._live: set[Access] = set()
         self._known_wrong: set[bytes] = set()
         self._trusted_until = -math.inf
-        self._has_failed = False  # the last read
+        self._failure: Exception | None = None  # of the last read
         self._is_wanted = asyncio.Event()
         self._next_read = asyncio.Event()  # set once a read that has not begun yet has ended
         self._waiting = 0
@@ -54,12 +56,21 @@ class Keyring:
                 raise _unauthorized()
         return await self._admit_after_read(offered)
 
+    def last_known(self, authorization: bytes) -> Access | None:
+        """The key may have been revoked since."""
+        return self._by_digest.get(digest(found[1].decode())) if (found := _secret_in(authorization)) else None
+
+    def require_live(self, access: Access) -> None:
+        if access not in self._live:
+            raise Problem("unauthorized", "The key has been revoked.")
+
     async def _admit_after_read(self, offered: bytes) -> Access:
         """The key may have been made a moment ago."""
-        if not self._has_failed:
+        if not self._failure:
             await self._wait_for_read()
-        if self._has_failed or not self.is_trusted:
-            raise database_unavailable()
+        if self._failure or not self.is_trusted:
+            kind = Unavailable if isinstance(self._failure, Unavailable | None) else HoldkeeperError
+            raise kind(f"The keys cannot be read. {self._failure or 'The database is slow.'}")
         if access := self._by_digest.get(offered):
             return access
         if len(self._known_wrong) >= _MOST_KNOWN_WRONG:
@@ -88,9 +99,10 @@ class Keyring:
                 hashed: known[hashed] if hashed in known and known[hashed].key == key else self._access_for(key)
                 for hashed, key in keys.items()
             }
-            self._trusted_until, self._has_failed = asked_at + _TRUSTED_SECONDS, False
-        except Exception:
-            self._has_failed = True
+            self._live = set(self._by_digest.values())
+            self._trusted_until, self._failure = asked_at + _TRUSTED_SECONDS, None
+        except Exception as error:
+            self._failure = error
             raise
         finally:
             done.set()
@@ -98,10 +110,10 @@ class Keyring:
     async def keep_reading(self) -> None:
         while True:
             await asyncio.sleep(_LEAST_PAUSE_SECONDS)
-            if not self._has_failed:
+            if not self._failure:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._is_wanted.wait(), _USUAL_PAUSE_SECONDS - _LEAST_PAUSE_SECONDS)
-            had_failed = self._has_failed
+            had_failed = self._failure is not None
             try:
                 await self.read()
             except Exception as error:

@@ -60,7 +60,7 @@ async def list_holds(
 async def list_budgets(access: Keyed, prefix: Prefix = "", after: After = None, limit: Limit = _PAGE) -> Page[Budget]:
     """Budgets by name, with the settings that are in force."""
     budgets = await access.readers.run(listing.budgets, access.scope.prefixes(prefix), after, limit + 1)
-    return _page(budgets, limit, attrgetter("tenant"), access.scope.shown)
+    return _page(budgets, limit, attrgetter("tenant"), access.scope.shown_budget)
 
 
 @routes.add("GET", "/v1/defaults", "read")

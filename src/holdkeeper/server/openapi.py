@@ -71,7 +71,7 @@ def _complete(operation: Json, route: Route, schemas: Json) -> None:
     if route.takes_name_in_query:
         operation["parameters"].append(_NAME_IN_QUERY)
     for parameter in operation.get("parameters", ()):
-        if choices := parameter["schema"].pop("anyOf", None):  # an address has no null
+        if choices := parameter["schema"].pop("anyOf", None):  # the usual form; an address has no null
             parameter["schema"] |= choices[0]
     if body := operation.get("requestBody"):
         name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
@@ -81,7 +81,7 @@ def _complete(operation: Json, route: Route, schemas: Json) -> None:
     if route.path_parameter:
         codes.add("not_found")
     if route.needs != "no key":
-        codes.add("unauthorized")
+        codes |= {"unauthorized", "database_error"}
     if not route.needs.endswith("key"):
         codes.add("forbidden")
     operation["responses"] = {"200": operation["responses"]["200"] | {"description": "OK"}} | _problems(codes)

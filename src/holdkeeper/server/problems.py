@@ -4,6 +4,7 @@ import json
 from http import HTTPStatus
 from typing import Literal, TypeAlias
 
+from holdkeeper.errors import HoldkeeperError, Unavailable
 from holdkeeper.values import json_default
 
 MEDIA_TYPE = "application/problem+json"
@@ -23,6 +24,7 @@ Code: TypeAlias = Literal[
     "hold_closed",
     "body_too_large",
     "invalid_input",
+    "database_error",
     "headers_too_large",
     "internal_error",
     "unavailable",
@@ -44,6 +46,7 @@ CODES: dict[Code, tuple[int, str]] = {
     "hold_closed": (409, "The call needs an open hold."),
     "body_too_large": (413, "The body is too large."),
     "invalid_input": (422, "A value is not acceptable. Nothing was changed."),
+    "database_error": (424, "The database refuses the server, until its operator has mended that."),
     "headers_too_large": (431, "The address and the headers are too large."),
     "internal_error": (500, "A fault in the server, which its log describes."),
     "unavailable": (503, "The outcome is unknown. Repeat the request as it was."),
@@ -73,9 +76,15 @@ def quoted(text: str) -> str:
     return json.dumps(text[:255], ensure_ascii=False)
 
 
-def database_unavailable() -> Problem:
+def database_problem(error: HoldkeeperError) -> Problem:
     """The cause is left to the log, since it can name the database's host and role."""
-    return Problem("unavailable", "The database did not answer, so the outcome is unknown; repeat the request.")
+    if isinstance(error, Unavailable):
+        return Problem("unavailable", "The database is unavailable, so the outcome is unknown; repeat the request.")
+    return Problem(
+        "database_error",
+        "The database refuses this server, as when its schema or a right is missing. The server's log has the cause; "
+        "repeat the request once that is mended.",
+    )
 
 
 def overloaded() -> Problem:

@@ -28,10 +28,12 @@ from holdkeeper.server.connection import Connection
 from holdkeeper.server.keyring import Keyring
 from holdkeeper.server.readers import Readers
 from holdkeeper.server.traffic import Traffic, leave_out_free_text
+from holdkeeper.server.unchecked_costs import UncheckedCosts
 
 DEFAULT_METRICS_ADDRESS = ("127.0.0.1", 9465)  # beside the daemon's
 
 _MOST_CONNECTIONS = 4096
+_CALL_SECONDS = 10
 _LAST_PUSH_SECONDS = 1
 _LAST_LOG_SECONDS = 1
 
@@ -42,10 +44,11 @@ class Server:
         self._log_queue.addFilter(leave_out_free_text)
         send_logs_to(logs, self._log_queue)
         self._traffic = Traffic(lost_log_lines=lambda: self._log_queue.lost_lines)
-        self._ledger = KeyLedger(url)
+        self._ledger = KeyLedger(url, timeout=_CALL_SECONDS)
         self._readers = Readers(url)
         hold_tenants = HoldTenants()
         self._keyring = Keyring(url, lambda key: Access(key, self._ledger, self._readers, hold_tenants))
+        self._unchecked_costs = UncheckedCosts(self._keyring)
 
     def run(self, host: str, port: int, received: Callable[[], signal.Signals | None]) -> None:
         """Return once `received` gives a signal. Raise if the start fails, or if a cost could not be sent."""
@@ -69,16 +72,19 @@ class Server:
         gc.freeze()
         gc.set_threshold(20_000)
         reading = asyncio.create_task(self._keyring.keep_reading())
+        sending = asyncio.create_task(self._unchecked_costs.keep_sending())
         serving = asyncio.create_task(server.serve([listener]))
         while not serving.done():
             if received():  # uvicorn has its own handlers only while it serves
                 server.should_exit = True
             await asyncio.wait([serving], timeout=1)
             self._traffic.report()
-        reading.cancel()
+        sending.cancel()
         try:
+            await self._unchecked_costs.close()
             serving.result()
         finally:
+            reading.cancel()
             await self._ledger.close()
         self._readers.close()
         self._keyring.close()
@@ -100,7 +106,7 @@ class Server:
     def _config(self) -> uvicorn.Config:
         protocol: Any = partial(Connection, traffic=self._traffic, most_connections=_make_room_for_connections())
         return uvicorn.Config(
-            App(self._keyring, self._traffic),
+            App(self._keyring, self._unchecked_costs, self._traffic),
             http=protocol,
             ws="none",
             lifespan="off",

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Concatenate, ParamSpec, TypeVar
 
 from holdkeeper.db.connection import Database
-from holdkeeper.server.problems import overloaded
+from holdkeeper.errors import Unavailable
+from holdkeeper.server.problems import Problem, overloaded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,6 +17,7 @@ _THREADS = 2
 _MOST_READS = 100  # running and waiting
 _WAIT_SECONDS = 10
 _READ_SECONDS = 30
+_PROBE_SECONDS = 3
 
 
 class Readers:
@@ -32,7 +34,17 @@ class Readers:
         def read_in_time() -> T:
             if time.monotonic() > latest_start:
                 raise overloaded()
-            return read(self._database, *args, **kwargs)
+            started = time.monotonic()
+            try:
+                return read(self._database, *args, **kwargs)
+            except Unavailable:
+                if time.monotonic() < started + _READ_SECONDS:
+                    raise
+            # If the database answers this, a repeat of the read would only take as long again.
+            self._database.rows("SELECT", timeout=_PROBE_SECONDS)
+            raise Problem(
+                "invalid_input", f"This took over {_READ_SECONDS} seconds to read; ask for fewer days or tenants."
+            )
 
         self._reads += 1
         try:

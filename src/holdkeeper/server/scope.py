@@ -53,9 +53,15 @@ class Scope:
         """Without its links to outside budgets."""
         return replace(value, also=self.only_inside(value.also)) if self.is_limited and value.also else value
 
+    def shown_budget(self, budget: Budget) -> Budget:
+        """Also without the prefix of an outside default."""
+        return self.shown(budget if budget.default is None or budget.default in self else replace(budget, default=None))
+
     def problem_for(self, error: errors.HoldkeeperError) -> Problem | None:
         """None unless it is one of the ledger's refusals."""
         if (code := _CODE_BY_REFUSAL.get(type(error))) is None:
+            return None
+        if code == "forbidden" and str(error).startswith("Role "):  # the server's own, so it is not about the request
             return None
         if isinstance(error, errors.OverBudget | errors.UnknownTenant) and error.tenant not in self:
             return Problem(code, "A budget that this counts against, outside the key's prefixes, refused it.")

@@ -16,7 +16,7 @@ from holdkeeper.daemon.logs import log
 HUNG_UP = 499  # the status that logs customarily give a request whose client left
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-_FREE_TEXT = ("note", "reason", "metadata")
+FREE_TEXT = ("note", "reason", "metadata")
 
 _Kind: TypeAlias = tuple[str, int, str, str | None, str | None]
 
@@ -48,7 +48,7 @@ class Traffic:
             if (operation, status) != ("health", 200):
                 about = {"operation": operation, "status": status, "code": code, "key": key}
                 figures = {"count": len(durations), "slowest_ms": round(max(durations) * 1000, 1)}
-                level = logging.WARNING if status >= 500 else logging.INFO
+                level = logging.WARNING if status >= 500 or cause else logging.INFO
                 log.log(level, "requests", **about, **figures, **({"error": cause} if cause else {}))
 
     def close(self) -> None:
@@ -67,5 +67,5 @@ def _without_free_text(logged: object) -> object:
         return logged
     call = ast.parse(logged, mode="eval").body
     assert isinstance(call, ast.Call)
-    call.keywords = [argument for argument in call.keywords if argument.arg not in _FREE_TEXT]
+    call.keywords = [argument for argument in call.keywords if argument.arg not in FREE_TEXT]
     return ast.unparse(call)
