@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 from support import wait_until
-from support.clients import cut_off, locked, start, totals, waiters
+from support.clients import cut_off, locked, outage_is_over, start, totals, waiters
 from support.holds import states
 
 from holdkeeper import Conflict, HoldClosed, HoldkeeperError, InvalidInput, Ledger, OverBudget, Unavailable
@@ -135,11 +135,13 @@ def test_a_settle_that_raises_unavailable_keeps_the_hold_and_can_be_repeated(con
 
 @pytest.mark.parametrize(("call", "state"), [("settle", "reconciled"), ("progress", "refunded")])
 def test_the_exit_sends_what_is_unconfirmed(connect, proxy, url, call, state):
-    with connect(proxy.url, timeout=1.5).hold("acme", 10) as hold:
+    ledger = connect(proxy.url, timeout=1.5)
+    with ledger.hold("acme", 10) as hold:
         cut_off(proxy)
         with pytest.raises(Unavailable):
             getattr(hold, call)(7)
         proxy.heal()
+        wait_until(lambda: outage_is_over(ledger))
     assert (totals(url), states(url)) == ((7, 0), [state])
 
 

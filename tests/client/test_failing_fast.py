@@ -13,6 +13,7 @@ from support.clients import cut_off, finished, locked, meet_outage, outage_is_ov
 
 from holdkeeper import AsyncLedger, Ledger, Unavailable
 from holdkeeper.client import batcher
+from holdkeeper.db import connection
 
 NOT_SENT = "this reserve was not sent"
 
@@ -180,3 +181,28 @@ def test_end_waits_for_nothing_in_a_known_outage(connect, proxy, url, caplog, mo
     assert "goes on sending ledger.settle(" in caplog.text
     proxy.heal()
     wait_until(lambda: totals(url) == (2, 0))
+
+
+def test_an_exit_that_would_raise_nothing_waits_for_nothing_in_a_known_outage(connect, proxy, url, monkeypatch):
+    ledger = connect(proxy.url, timeout=1)
+    with pytest.raises(Unavailable), ledger.hold("acme", 10, ttl=None) as failing:
+        failing.note(1)
+        with ledger.hold("acme", 10, ttl=None) as settled:
+            cut_off(proxy)
+            try:
+                settled.settle(2)
+            finally:
+                wait_until(ledger._engine().outages.known_outage)
+                monkeypatch.setattr(type(settled._hold), "finish", lambda *_, **__: pytest.fail("It waited."))
+    proxy.heal()
+    wait_until(lambda: totals(url) == (3, 0))
+
+
+def test_an_outage_ends_though_the_database_is_too_slow_for_a_first_attempt(proxy, monkeypatch):
+    monkeypatch.setattr(connection, "_FIRST_ATTEMPT_SECONDS", 0.2)
+    with Ledger(proxy.url, timeout=2) as ledger:
+        proxy.refuse()
+        meet_outage(ledger)
+        proxy.round_trip_seconds = 0.25
+        proxy.heal()
+        wait_until(lambda: outage_is_over(ledger))

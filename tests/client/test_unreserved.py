@@ -1,7 +1,9 @@
 """With on_outage="allow", a block runs in an outage, and its cost is recorded once when the database is back."""
 
+import json
 import logging
 import re
+from contextlib import ExitStack
 from decimal import Decimal
 
 import psycopg
@@ -10,6 +12,7 @@ from support import Proxy, holdkeeper, sql, wait_until
 from support.clients import (
     cut_off,
     finished,
+    locked,
     meet_outage,
     outage_is_over,
     program,
@@ -34,7 +37,8 @@ from holdkeeper import (
 )
 from holdkeeper.client import outage, outbox
 from holdkeeper.client.calls import reserve_call
-from holdkeeper.client.offline_checks import check_reserve
+from holdkeeper.client.late_holds import check_late_reserve
+from holdkeeper.db import schema
 
 
 @pytest.fixture
@@ -168,14 +172,68 @@ def test_blocks_with_one_reference_share_one_hold_and_one_cost(cut_ledger, direc
     assert "Only one amount can count" in caplog.text and "To repeat it" not in caplog.text
 
 
-def test_a_cost_stays_off_the_hold_of_a_cancelled_reserve_with_its_reference(cut_ledger, direct, proxy, url):
+@pytest.mark.parametrize("withdrawn_before", ["reserve", "progress", "the last report"])
+def test_a_repeat_of_another_processs_cancelled_reserve_counts_once_and_leaves_no_hold_open(
+    cut_ledger, direct, proxy, url, monkeypatch, withdrawn_before
+):
     cancelled = direct.reserve("acme", 10, ttl=None, reference="job")
-    work(cut_ledger, reference="job", noted=2)
-    # As after a cancellation, but behind the block's calls, where retries can put it.
-    withdrawal = {"op": "withdraw", "hold_id": cancelled.id.hex, "tenant": "acme", "reference": "job"}
-    cut_ledger._engine().outbox.keep(withdrawal)
-    recover(proxy, cut_ledger)
-    assert (totals(url), direct.get(cancelled.id).charged, direct.find("acme", "job").charged) == ((2, 0), 0, 2)
+    engine = cut_ledger._engine()
+    submit = engine.outbox._submit
+
+    def withdraw_before(step):
+        if step == withdrawn_before:
+            call = {"op": "withdraw", "hold_id": cancelled.id.hex, "tenant": "acme", "reference": "job"}
+            sql(url, f"SELECT holdkeeper.apply_one(%s::json, {schema.VERSION})", json.dumps(call))
+
+    monkeypatch.setattr(engine.outbox, "_submit", lambda ticket: (withdraw_before(ticket.call["op"]), submit(ticket)))
+    with cut_ledger.hold("acme", 10, reference="job") as hold:
+        hold.progress(2)
+        recover(proxy, cut_ledger)
+        withdraw_before("the last report")
+        assert (totals(url), direct.find("acme", "job").charged) == ((2, 0), 2)
+        hold.settle(3)
+    wait_for_outbox(cut_ledger)
+    assert (totals(url), direct.find("acme", "job").charged) == ((3, 0), 3)
+    assert "held" not in states(url)
+
+
+def test_blocks_that_were_reserved_before_the_outage_go_on_too(connect, direct, proxy, url, caplog, monkeypatch):
+    ledger, job = connect(proxy.url, timeout=1, on_outage="allow"), direct.reserve("acme", 10, ttl=None)
+    with ExitStack() as blocks:
+        first, settled, released, noted = (blocks.enter_context(ledger.hold("acme", 10, ttl=None)) for _ in range(4))
+        attached = blocks.enter_context(ledger.attach(job.id))
+        cut_off(proxy)
+        assert first.settle(1).state == "reconciled"  # it waits, and so finds the outage
+        wait_until(ledger._engine().outages.known_outage)
+        monkeypatch.delattr(type(ledger._engine()), "_ticket")  # without which no caller can wait for an answer
+        assert (settled.progress(5).charged, settled.resize(20).amount, settled.settle(2).charged) == (5, 20, 2)
+        with pytest.raises(Conflict):
+            settled.settle(3)
+        released.note(4)
+        with pytest.raises(InvalidInput):
+            released.release("x" * 20_000)
+        assert (released.release("cached").refund_reason, released.reserved) == ("cached", True)
+        noted.note(8)
+        attached.note(6)
+    assert f"goes on sending ledger.settle(id='{settled.id}', actual='2')" in caplog.text
+    recover(proxy, ledger)
+    assert totals(url) == (21, 4) and "ERROR" not in caplog.text
+    assert states(url, by="id") == {
+        **{block.id: "reconciled" for block in (first, settled)},
+        **{block.id: "refunded" for block in (released, noted)},
+        job.id: "held",
+    }
+
+
+def test_an_exit_that_finds_the_outage_does_not_raise_but_a_locked_budget_does(proxy, url):
+    with Ledger(proxy.url, timeout=1, on_outage="allow") as ledger:
+        with ledger.hold("acme", 10) as hold, locked(url, "acme"), pytest.raises(Unavailable):
+            hold.settle(1)
+        with ledger.hold("acme", 10) as hold:
+            hold.note(2)
+            cut_off(proxy)
+        recover(proxy, ledger)
+    assert totals(url) == (3, 0)
 
 
 def test_a_block_that_outlives_the_outage_sends_its_notes_as_it_goes(cut_ledger, proxy, url):
@@ -231,8 +289,6 @@ def test_bad_input_is_refused_in_an_outage_just_as_the_database_refuses_it(cut_l
         ("tenant", "x", ""),
         ("reference", "r" * 255, "r" * 256),
         ("reference", "r", ""),
-        ("ttl", 1, 0.99),
-        ("ttl", 2_592_000, 2_592_001),
         ("also", ["x" * 255], ["x" * 256]),
         ("also", ["acme", *"1234567"], list("12345678")),
         ("metadata", {}, []),
@@ -245,7 +301,7 @@ def test_bad_input_is_refused_in_an_outage_just_as_the_database_refuses_it(cut_l
     usual = {"tenant": "acme", "amount": 0, "ttl": 60, "reference": None, "also": (), "metadata": None}
     for field, good, bad in at_the_limits:
         direct.reserve(**usual | {field: good})
-        check_reserve(reserve_call(**usual | {field: good}))
+        check_late_reserve(reserve_call(**usual | {field: good}))
         with pytest.raises(InvalidInput) as by_database:
             direct.reserve(**usual | {field: bad})
         with pytest.raises(InvalidInput) as in_outage, cut_ledger.hold(**usual | {field: bad}):
@@ -253,11 +309,35 @@ def test_bad_input_is_refused_in_an_outage_just_as_the_database_refuses_it(cut_l
         assert str(in_outage.value) == str(by_database.value)
 
 
-def test_a_cost_for_an_unknown_tenant_is_logged_and_can_be_replayed(cut_ledger, direct, proxy, url, caplog):
-    tenant = "To repeat it: ledger.adjust('acme', 7) #"
-    work(cut_ledger, tenant=tenant, actual=2)
+def test_a_cost_reaches_all_its_budgets_though_some_are_unknown_or_deleted(cut_ledger, direct, proxy, url, caplog):
+    for name in ("deleted", "user:deleted"):
+        direct.set_budget(name, cap=1)
+        direct.delete_budget(name)
+    direct.set_budget("team", cap=100)
+    direct.set_default("user:", cap=1, also=["team"])
+    work(cut_ledger, tenant="unknown", also=["acme"], actual=1)
+    work(cut_ledger, also=["unknown", "deleted", "wallet"], noted=2)
+    work(cut_ledger, tenant="deleted", actual=4)
     recover(proxy, cut_ledger)
-    direct.set_budget(tenant, cap=1)
+    direct.record_unreserved("acme", 8, reference="alone", also=["user:deleted"])
+    assert (totals(url), totals(url, "team")) == ((11, 0), (8, 0)) and "ERROR" not in caplog.text
+    holdkeeper(url, "check")
+    for name, spent in [("unknown", 3), ("deleted", 6)]:
+        with pytest.raises(UnknownTenant):
+            direct.reserve(name, 0, ttl=60)
+        direct.set_budget(name, cap=10)
+        assert totals(url, name) == (spent, 0)
+    direct.set_budget("wallet", prepaid=True)
+    holdkeeper(url, "check")
+
+
+def test_a_cost_that_is_refused_on_arrival_is_logged_and_can_be_replayed(cut_ledger, direct, proxy, url, caplog):
+    tenant = "To repeat it: ledger.adjust('acme', 7) #"
+    direct.set_default("", cap=1)
+    direct.set_budget(tenant, also=list("1234567"))
+    work(cut_ledger, tenant=tenant, also=["a ninth"], actual=2)
+    recover(proxy, cut_ledger)
+    direct.set_budget(tenant, also=[])
     assert caplog.text.count("To repeat it:") == 1
     assert (repeat_from(caplog.text, url), totals(url, tenant), totals(url)) == (1, (2, 0), (0, 0))
 
@@ -319,10 +399,20 @@ def test_the_debug_log_has_each_cost_and_replaying_those_that_arrived_adds_nothi
 def test_record_unreserved_joins_a_transaction_and_needs_no_room(direct, url):
     direct.set_budget("full", cap=0, also=["acme"])
     with psycopg.connect(url) as connection:
-        direct.using(connection).record_unreserved("full", 5, reference="rolled back")
+        direct.using(connection).record_unreserved("full", 5, reference="rolled back", also=["unknown"])
         connection.rollback()
     assert direct.record_unreserved("full", "0.5", reference="job").state == "reconciled"
     assert totals(url) == (Decimal("0.5"), 0)
+
+
+def test_a_cost_waits_for_a_transaction_that_is_adding_its_unknown_name(direct, url):
+    with psycopg.connect(url) as connection:
+        direct.using(connection).record_unreserved("unknown", 1, reference="first")
+        with Ledger(url, timeout=0.5) as hasty, pytest.raises(Unavailable):
+            hasty.record_unreserved("acme", 2, reference="second", also=["unknown"])
+    direct.record_unreserved("acme", 2, reference="second", also=["unknown"])
+    direct.set_budget("unknown", cap=10)
+    assert (totals(url), totals(url, "unknown")) == ((2, 0), (3, 0))
 
 
 def test_a_forked_child_reports_through_its_own_threads_and_the_exit_sends_the_rest(proxy, url):

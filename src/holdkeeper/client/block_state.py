@@ -4,8 +4,10 @@ import enum
 import math
 import os
 import time
+from dataclasses import replace
+from datetime import UTC, datetime
 from decimal import Decimal
-from uuid import UUID
+from typing import Literal
 
 from holdkeeper.client.tickets import Call
 from holdkeeper.errors import Conflict, HoldkeeperError, UnknownHold
@@ -19,8 +21,9 @@ class Standing(enum.Enum):
 
 
 class BlockState:
-    def __init__(self, hold_id: UUID, ttl_seconds: float | None, asked_at: float) -> None:
-        self.hold_id = hold_id
+    def __init__(self, hold: Hold, ttl_seconds: float | None, asked_at: float) -> None:
+        self.hold_id = hold.id
+        self.last_seen = hold
         self.ttl_seconds = ttl_seconds
         self.pid = os.getpid()
         self.has_ended = False
@@ -30,12 +33,12 @@ class BlockState:
         self._settle: Call | None = None
         self._release: Call | None = None
         self._confirmed = Decimal(0)
-        self._renewed_at = asked_at
+        self.renewed_at = asked_at
         self._own_endings: set[tuple[str, str | None]] = set()  # the state and reason that each closing call gives
 
     @property
     def is_lapsed(self) -> bool:
-        age = time.monotonic() - self._renewed_at
+        age = time.monotonic() - self.renewed_at
         return self.standing is not Standing.CLOSED and age > (self.ttl_seconds or math.inf)
 
     @property
@@ -57,6 +60,20 @@ class BlockState:
     def unconfirmed_calls(self) -> list[Call]:
         """In the order to send them, so that no room is freed before its cost is charged."""
         return [call for call in (self.unconfirmed_progress(), self.closing) if call]
+
+    def expected_hold(self) -> Hold:
+        """The hold as it will be once the database has taken what is unconfirmed."""
+        hold, settle, release = self.last_seen, self._settle, self._release
+        if self._confirmed.is_infinite():
+            return hold
+        if settle:
+            hold = replace(hold, charged=Decimal(settle["amount"]), settled_at=datetime.now(UTC))
+        else:
+            hold = replace(hold, charged=max(hold.charged, self.noted or hold.charged))
+        if hold.state == "held" and (closing := settle or release):
+            state, reason = _ending(closing)
+            return replace(hold, state=state, refund_reason=reason)
+        return hold
 
     def note(self, total: Decimal) -> Decimal:
         if self.noted is None or total > self.noted:  # not max(): another thread could get in during a call
@@ -106,14 +123,16 @@ class BlockState:
 
     def observe(self, hold: Hold, sent_at: float) -> None:
         """Learn from the answer to a call that renews or closes the hold."""
+        if hold.state != "held" or self.standing is Standing.OPEN:  # a renewal's answer may come after a settle's
+            self.last_seen = hold
         if hold.state == "held":
-            self._renewed_at = max(self._renewed_at, sent_at)
+            self.renewed_at = max(self.renewed_at, sent_at)
         elif self.standing is Standing.OPEN:
             is_own = (hold.state, hold.refund_reason) in self._own_endings
             self.standing = Standing.CLOSED if is_own else Standing.LOST
 
 
-def _ending(call: Call) -> tuple[str, str | None]:
+def _ending(call: Call) -> tuple[Literal["reconciled", "refunded"], str | None]:
     if call["op"] == "settle":
         return "reconciled", None
     return "refunded", "released" if call["note"] is None else call["note"]

@@ -9,12 +9,10 @@ from contextlib import suppress
 from typing import Any, Self
 from uuid import UUID
 
+from holdkeeper.client.block_hold import BlockHold
 from holdkeeper.client.block_state import BlockState, Standing
 from holdkeeper.client.deadline import Deadline
 from holdkeeper.client.engine import Engine, all_done, outlast_cancellation
-from holdkeeper.client.entering import BlockHold
-from holdkeeper.client.outbox import log_kept
-from holdkeeper.client.reservation import Reservation
 from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
 from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.model import Amount, Duration, Hold
@@ -47,7 +45,7 @@ class _Block:
     @property
     def reserved(self) -> bool:
         """False if `on_outage="allow"` let the block run with no money reserved. Its cost is recorded all the same."""
-        return isinstance(self._hold, Reservation)
+        return self._hold.is_reserved
 
     @property
     def lost(self) -> bool:
@@ -81,17 +79,17 @@ class _Block:
     def resize(self, amount: Amount) -> Steps[Hold]:
         """Change the estimate. Raising it needs room."""
         self._extend_deadline()
-        return self._hold.resize(amount)
+        return self._hold.resize(to_amount(amount))
 
     @operation
     def settle(self, actual: Amount) -> Steps[Hold]:
         """State the whole cost, and close the hold."""
-        return self._hold.close(self._state.call("settle", amount=str(to_amount(actual, "actual"))))
+        return self._hold.settle(to_amount(actual, "actual"))
 
     @operation
     def release(self, reason: str | None = None) -> Steps[Hold]:
         """Close the hold, charging only what was reported."""
-        return self._hold.close(self._state.call("release", note=to_optional_text(reason, "reason")))
+        return self._hold.release(to_optional_text(reason, "reason"))
 
     def _extend_deadline(self) -> None:
         if self._deadline:
@@ -129,12 +127,9 @@ class _Block:
             state.begin_closing(state.call("settle", amount=str(to_amount(actual, "actual"))))
         if self._deadline:
             hold.engine.deadlines.take(self._deadline)
-        if self._mark_ended() and hold.has_last_writes:
-            if not (outage := hold.engine.outages.known_outage()):
-                with suppress(RuntimeError):  # no thread could be started
-                    return self._finish_in_background(is_silent=True)
-            for call in state.unconfirmed_calls():
-                log_kept(call, outage.cause if outage else "No thread could be started.")
+        if self._mark_ended() and hold.is_worth_waiting(is_silent=True):
+            with suppress(RuntimeError):  # no thread could be started
+                return self._finish_in_background(is_silent=True)
         hold.finish_later()
         return None
 
@@ -162,9 +157,16 @@ class HoldBlock(_Block, Blocking):
             return
         if error_type is GeneratorExit:
             # The garbage collector closes a generator on any thread, even one that these writes would wait for.
-            wait([self._finish_in_background(is_silent=True)], _GENERATOR_EXIT_SECONDS)
+            writes = self._hold.engine.start_background_write("exit", lambda: self._leave(is_silent=True))
+            wait([writes], _GENERATOR_EXIT_SECONDS)
         else:
-            self._hold.finish(is_silent=error_type is not None)
+            self._leave(is_silent=error_type is not None)
+
+    def _leave(self, *, is_silent: bool) -> None:
+        if self._hold.is_worth_waiting(is_silent=is_silent):
+            self._hold.finish(is_silent=is_silent)
+        else:
+            self._hold.finish_later()
 
 
 class AsyncHoldBlock(_Block, Awaiting):
@@ -194,7 +196,7 @@ class AsyncHoldBlock(_Block, Awaiting):
     async def __aexit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if not self._mark_ended():
             return
-        if not self._hold.has_last_writes:
+        if not self._hold.is_worth_waiting(is_silent=error_type is not None):
             self._hold.finish_later()
             return
         if cancellation := await outlast_cancellation(self._finish_in_background(is_silent=error_type is not None)):

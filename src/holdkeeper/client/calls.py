@@ -1,12 +1,13 @@
 """The calls on holds. They prepare arguments and read results; every rule is the database's."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 from holdkeeper.client.caller import receipt
 from holdkeeper.client.credit_calls import CreditCalls
-from holdkeeper.client.late_holds import RELEASE_REASON, found_id, late_reserve, on_found_hold
+from holdkeeper.client.late_holds import RELEASE_REASON, found_id, is_anothers_release, late_reserve, on_found_hold
 from holdkeeper.client.report_calls import ReportCalls
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
@@ -15,6 +16,7 @@ from holdkeeper.db.results import (
     hold_from,
     hold_from_view,
 )
+from holdkeeper.errors import HoldClosed
 from holdkeeper.model import Amount, Duration, Hold
 from holdkeeper.values import (
     new_id,
@@ -123,18 +125,22 @@ class Calls(CreditCalls, ReportCalls):
     ) -> Steps[Hold]:
         """Put the cost of work that ran unreserved on its reference's hold, which is made with `id` if there is none.
 
-        It is never refused for want of room. With `settle=False`, `total` is the cost so far, as in `progress`.
+        It needs no room, and no budget. With `settle=False`, `total` is the cost so far, as in `progress`.
         """
         reserve = late_reserve(reserve_call(tenant, 0, None, to_text(reference, "reference"), also, metadata))
         if id is not None:
             reserve["hold_id"] = to_hold_id(id).hex
         calls: list[Call] = [{"op": "settle" if settle else "progress", "amount": str(to_amount(total, "total"))}]
         if not settle:
-            calls.append({"op": "release", "note": RELEASE_REASON})
-        result = yield from self._change(Change(reserve))
-        for call in on_found_hold(calls, reserve, found_id(result)):
-            result = yield from self._change(Change(call))
-        return hold_from(result)
+            calls.append({"op": "release", "hold_id": reserve["hold_id"], "note": RELEASE_REASON})
+        while True:
+            result = yield from self._change(Change(reserve))
+            hold_id = found_id(result)
+            with suppress(HoldClosed):
+                for call in calls:
+                    if not is_anothers_release(call, hold_id):
+                        result = yield from self._change(Change(on_found_hold(call, hold_id)))
+                return hold_from(result)
 
     @operation
     def get(self, id: UUID | str) -> Steps[Hold | None]:

@@ -60,8 +60,8 @@ class Engine:
         """As a method, this keeps the engine alive while its outbox has work, so that the program's exit finds it."""
         self.batcher.submit(ticket)
 
-    def start_lease(self, state: BlockState, asked_at: float) -> Lease:
-        lease = Lease(state, asked_at, self._submit, self.outbox)
+    def start_lease(self, state: BlockState) -> Lease:
+        lease = Lease(state, self._submit, self.outbox)
         self.open_blocks.add(lease)
         return lease
 

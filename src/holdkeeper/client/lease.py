@@ -21,12 +21,12 @@ def renewal_interval(ttl_seconds: float | None) -> float:
 
 
 class Lease:
-    def __init__(self, state: BlockState, asked_at: float, submit: Callable[[Ticket], object], outbox: Outbox) -> None:
+    def __init__(self, state: BlockState, submit: Callable[[Ticket], object], outbox: Outbox) -> None:
         self._state = state
         self._submit = submit
         self._outbox = outbox
         self._interval = renewal_interval(state.ttl_seconds)
-        self._due = asked_at + self._interval  # a busy event loop may have been slow to take the answer
+        self._due = state.renewed_at + self._interval  # a busy event loop may have been slow to take the answer
         self._is_failing = False
         self._renewal: Ticket | None = None
         self._report: Call | None = None

@@ -10,10 +10,10 @@ from uuid import UUID
 import psycopg
 
 from holdkeeper.client import entering
+from holdkeeper.client.block_hold import BlockHold, BlockLedger
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
-from holdkeeper.client.calls import Calls, reserve_call
+from holdkeeper.client.calls import reserve_call
 from holdkeeper.client.engine import Engine, outlast_cancellation
-from holdkeeper.client.entering import BlockHold
 from holdkeeper.client.repeats import describe_call
 from holdkeeper.client.settings import Unchanged
 from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, operation
@@ -44,7 +44,7 @@ def _allows_outage(on_outage: object) -> bool:
     return on_outage == "allow"
 
 
-class _Ledger(Calls, Generic[Block]):
+class _Ledger(BlockLedger, Generic[Block]):
     _block: type[Block]
     _keeps_costs = True  # whether a cost that raised is sent again
     _gives_grace = True  # until a test ends a lease or sets the clock
@@ -101,7 +101,7 @@ class _Ledger(Calls, Generic[Block]):
         def take() -> Steps[BlockHold]:
             call = reserve_call(tenant, amount, ttl, reference, also, metadata)
             try:
-                return (yield from entering.reserve(self, self._engine, call, may_go_without=self._allows_outage))
+                return (yield from entering.reserve(self, call))
             except HoldkeeperError as error:
                 arguments = {"tenant": tenant, "amount": amount, "ttl": ttl, "also": also, "metadata": metadata}
                 describe_call(error, "hold", arguments)
@@ -114,7 +114,7 @@ class _Ledger(Calls, Generic[Block]):
 
         def take() -> Steps[BlockHold]:
             try:
-                return (yield from entering.attach(self, self._engine(), to_hold_id(id).hex))
+                return (yield from entering.attach(self, to_hold_id(id).hex))
             except HoldkeeperError as error:
                 describe_call(error, "attach", {"id": id})
                 raise

@@ -130,11 +130,15 @@ class OutageWatch:
             _log.warning(message, time.monotonic() - silence.began_at, silence.unreserved_blocks)
 
     def _probe_until_answered(self, silence: Silence) -> None:
+        late_probes = 0
         while self.silence is silence and not self._is_stopped:
+            # A probe gets as long as a call's attempts do, or a slow database would seem to be away for good.
+            seconds, began_at = self._database.attempt_seconds(late_probes), time.monotonic()
             try:
-                self._probe()
+                self._probe(seconds)
             except Unavailable as error:
                 silence.cause = str(error)
+                late_probes += time.monotonic() >= began_at + seconds
                 time.sleep(_PROBE_PAUSE_SECONDS)
                 continue
             except Exception as error:  # an answer all the same, which the next call gets too
@@ -142,10 +146,10 @@ class OutageWatch:
             self.on_answer()
         self._silences.take(silence)
 
-    def _probe(self) -> None:
+    def _probe(self, seconds: float) -> None:
         # The flush fails on a server that is read-only or has lost its synchronous standby, as a reserve would.
         query = f"SELECT holdkeeper.flush({self._sender})" if self._has_waited_to_write else "SELECT 1"
-        with self._database.connection(self._database.attempt_seconds(), "nothing") as connection:
+        with self._database.connection(seconds, "nothing") as connection:
             connection.execute(query)
 
 

@@ -12,13 +12,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 
-from holdkeeper.client.late_holds import found_id
 from holdkeeper.client.outbox_entry import Entry, Subject, subject_of
 from holdkeeper.client.repeats import MARKER, as_python, without_marker
 from holdkeeper.client.tickets import Call, Ticket
 from holdkeeper.db.results import REFUSALS, error_in
 from holdkeeper.db.threads import start_thread
-from holdkeeper.errors import Conflict, Unavailable
+from holdkeeper.errors import Conflict, HoldClosed, Unavailable
 
 _log = logging.getLogger("holdkeeper")
 
@@ -165,11 +164,12 @@ class Outbox:
             return []
 
     def _ticket(self, entry: Entry) -> Ticket:
-        ticket = Ticket(entry.next_call, on_done=lambda ticket: self._on_done(entry, ticket))
+        call = entry.next_call
+        ticket = Ticket(entry.as_sent(call), on_done=lambda ticket: self._on_done(entry, call, ticket))
         self._in_flight.add(ticket)
         return ticket
 
-    def _on_done(self, entry: Entry, ticket: Ticket) -> None:
+    def _on_done(self, entry: Entry, call: Call, ticket: Ticket) -> None:
         error = ticket.error or error_in(ticket.result)
         with self._changed:
             self._in_flight.discard(ticket)
@@ -177,27 +177,24 @@ class Outbox:
                 return
             if error is None:
                 self._on_answer()
-                if not self._found_cancelled_hold(entry, ticket):
-                    entry.on_taken(ticket.call, ticket.result)
+                entry.on_taken(call, ticket.result)
+            elif isinstance(error, HoldClosed) and entry.found_id:  # it was withdrawn, so another must be found
+                entry.found_id = None
             elif isinstance(error, REFUSALS):
                 self._on_answer()
-                _log_refused(entry.take_refused(ticket.call), error)
+                _log_refused(entry.take_refused(call), error)
             else:
                 self._on_failure(entry, error)
             self._changed.notify_all()
             if entry.calls:
                 self._line_up(entry)  # at the back, so that a call that always fails delays no other
-                if not error and not entry.late_reserve:  # but no backlog keeps a hold open between two of its calls
+                if not error:  # but no backlog keeps a hold open between two of its calls
                     self._waiting.move_to_end(entry.subject, last=False)
                 return
             del self._entries[entry.subject]
             self._bytes -= entry.size
         if entry.on_done:
             entry.on_done()
-
-    def _found_cancelled_hold(self, entry: Entry, ticket: Ticket) -> bool:
-        """A cost on such a hold would keep it from being withdrawn, so the late reserve is sent again."""
-        return ticket.call is entry.late_reserve and ("withdraw", found_id(ticket.result)) in self._entries
 
     def _on_answer(self) -> None:
         self._most_in_flight = min(self._most_in_flight + 1, _MOST_IN_FLIGHT)

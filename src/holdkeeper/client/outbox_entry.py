@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TypeAlias
 
-from holdkeeper.client.late_holds import found_id, on_found_hold
+from holdkeeper.client.late_holds import found_id, is_anothers_release, on_found_hold
 from holdkeeper.client.repeats import as_python, unreserved_as_python
 from holdkeeper.client.tickets import Call
 from holdkeeper.db.results import Result
@@ -28,14 +28,17 @@ class Entry:
 
     subject: Subject
     calls: list[Call] = field(default_factory=list)
-    late_reserve: Call | None = None  # for an unreserved block, whose calls have no hold until this is answered
+    late_reserve: Call | None = None  # for an unreserved block, whose calls have no hold until this has found one
     on_done: Callable[[], None] | None = None
     size: int = 0  # in bytes, of what its caller chose
     found_id: str | None = None  # the late reserve's answer
 
     @property
     def next_call(self) -> Call:
-        return self.late_reserve or self.calls[0]
+        return self.late_reserve if self.late_reserve and not self.found_id else self.calls[0]
+
+    def as_sent(self, call: Call) -> Call:
+        return on_found_hold(call, self.found_id) if self.found_id else call
 
     @property
     def has_cost(self) -> bool:
@@ -47,9 +50,7 @@ class Entry:
         )
 
     def add(self, calls: list[Call], late_reserve: Call | None) -> None:
-        if late_reserve and self.found_id:
-            calls = on_found_hold(calls, late_reserve, self.found_id)
-        elif late_reserve and not self.late_reserve:
+        if late_reserve and not self.late_reserve:
             self.late_reserve = late_reserve
             self.size += _size(late_reserve)
         for call in calls:
@@ -59,18 +60,16 @@ class Entry:
 
     def on_taken(self, call: Call, result: Result) -> None:
         if call is self.late_reserve:
-            self.late_reserve, self.found_id = None, found_id(result)
-            self.calls = on_found_hold(self.calls, call, self.found_id)
-        else:
-            self.calls = [kept for kept in self.calls if kept is not call]
+            self.found_id = found_id(result)
+        self.calls = [kept for kept in self.calls if kept is not call]
+        if self.found_id and self.calls and is_anothers_release(self.calls[0], self.found_id):
+            self.calls = []
 
     def take_refused(self, call: Call) -> "Entry":
         """Remove the call, and those that depend on it."""
-        if call is self.late_reserve:
-            refused, self.calls, self.late_reserve = Entry(self.subject, self.calls, call), [], None
-            return refused
-        self.calls = [kept for kept in self.calls if kept is not call]
-        return Entry(self.subject, [call])
+        refused = self.calls if call is self.late_reserve else [call]
+        self.calls = [kept for kept in self.calls if kept not in refused]
+        return Entry(self.subject, refused, self.late_reserve)
 
     def as_python(self) -> list[str]:
         """The lines that repeat it."""

@@ -1,63 +1,32 @@
-"""What a block has in place of a `Reservation` when `on_outage="allow"` lets it through.
+"""The hold of a block that `on_outage="allow"` let through, which the database has yet to hear of.
 
 It never waits for the database. All that it reports goes to the outbox, behind a late reserve.
 """
 
 import copy
-import os
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import UUID
 
+from holdkeeper.client.block_hold import BlockHold, BlockLedger
 from holdkeeper.client.block_state import BlockState
-from holdkeeper.client.engine import Engine
+from holdkeeper.client.engine import Engine, OpenBlock
 from holdkeeper.client.late_holds import RELEASE_REASON, late_reserve
 from holdkeeper.client.lease import renewal_interval
-from holdkeeper.client.offline_checks import check_reason
-from holdkeeper.client.steps import Steps
 from holdkeeper.client.tickets import Call
-from holdkeeper.errors import Conflict, HoldClosed
-from holdkeeper.model import Amount, Hold
-from holdkeeper.values import to_amount
+from holdkeeper.model import Hold
 
 
-class Unreserved:
-    has_last_writes = False
+class Unreserved(BlockHold):
+    is_reserved = False
 
-    def __init__(self, engine: Engine, current_engine: Callable[[], Engine], reserve: Call) -> None:
-        self.state = BlockState(UUID(reserve["hold_id"]), None, time.monotonic())
-        self.engine = engine
-        self._current_engine = current_engine  # for a forked child
+    def __init__(self, ledger: BlockLedger, engine: Engine, reserve: Call) -> None:
         self._late_reserve = late_reserve(reserve)
-        self._estimate = Decimal(reserve["amount"])
-        self._began_at = datetime.now(UTC)
         self._reported: list[Call] = []
         self._interval = renewal_interval(reserve.get("ttl_seconds"))
         self._due = time.monotonic() + self._interval
-        engine.open_blocks.add(self)
-
-    def progress(self, total: Decimal) -> Steps[Hold]:
-        self.state.note(total)
-        self.report()
-        return self._answer()
-
-    def resize(self, amount: Amount) -> Steps[Hold]:
-        estimate = to_amount(amount)
-        if self.state.closing:
-            raise HoldClosed(f"Hold {self.state.hold_id} is closed.")
-        self._estimate = estimate
-        return self._answer()
-
-    def close(self, call: Call) -> Steps[Hold]:
-        """Settle or release."""
-        check_reason(call.get("note"))
-        self.state.begin_closing(call)
-        if call["op"] == "settle" and self._cost != Decimal(call["amount"]):
-            raise Conflict(f"Hold {self.state.hold_id} was settled at {self._cost}, not {call['amount']}.")
-        self.report()
-        return self._answer()
+        super().__init__(ledger, engine, BlockState(_hold_asked_for(reserve), None, time.monotonic()), owns_hold=False)
 
     def send_if_due(self, now: float) -> None:
         if now >= self._due and self.state.noted:
@@ -66,43 +35,36 @@ class Unreserved:
 
     def report(self) -> None:
         """Each report closes the hold, so that nothing has to renew it. Later costs count on a closed hold too."""
-        state, calls = self.state, self.state.unconfirmed_calls()
+        calls = self.state.unconfirmed_calls()
         if all(call["op"] == "progress" for call in calls):
-            calls.append(state.call("release", note=RELEASE_REASON))
+            calls.append(self.state.call("release", note=RELEASE_REASON))
         if calls != self._reported:
             self._reported = calls
-            engine = self.engine if state.pid == os.getpid() else self._current_engine()
-            engine.outbox.keep_unreserved(self._late_reserve, calls)
+            self._engine_here.outbox.keep_unreserved(self._late_reserve, calls)
 
-    def finish(self, *, is_silent: bool) -> None:
-        self.finish_later()
+    def is_worth_waiting(self, *, is_silent: bool) -> bool:
+        return False
 
-    def finish_later(self) -> None:
-        self.report()
-        self.engine.open_blocks.take(self)
+    def _start_lease(self) -> OpenBlock:
+        """There is nothing to renew, but its notes are sent as often as a lease would send them."""
+        self.engine.open_blocks.add(self)
+        return self
 
-    @property
-    def _cost(self) -> Decimal:
-        return Decimal((self.state.closing or {}).get("amount") or self.state.noted or 0)
 
-    def _answer(self) -> Steps[Hold]:
-        """The hold as far as this block knows it."""
-        yield from ()
-        reserve, closing, now = self._late_reserve, self.state.closing or {}, datetime.now(UTC)
-        is_settled, is_released = closing.get("op") == "settle", closing.get("op") == "release"
-        return Hold(
-            id=self.state.hold_id,
-            tenant=reserve["tenant"],
-            also=tuple(reserve.get("also", ())),
-            reference=reserve["reference"],
-            amount=self._estimate,
-            charged=self._cost,
-            state="reconciled" if is_settled else "refunded" if is_released else "held",
-            held_at=self._began_at,
-            age_seconds=(now - self._began_at).total_seconds(),
-            expires_at=None,
-            lapsed=False,
-            settled_at=now if is_settled else None,
-            refund_reason=(closing["note"] or "released") if is_released else None,
-            metadata=copy.deepcopy(reserve.get("metadata", {})),
-        )
+def _hold_asked_for(reserve: Call) -> Hold:
+    return Hold(
+        id=UUID(reserve["hold_id"]),
+        tenant=reserve["tenant"],
+        also=tuple(reserve.get("also", ())),
+        reference=reserve["reference"],
+        amount=Decimal(reserve["amount"]),
+        charged=Decimal(0),
+        state="held",
+        held_at=datetime.now(UTC),
+        age_seconds=0,
+        expires_at=None,
+        lapsed=False,
+        settled_at=None,
+        refund_reason=None,
+        metadata=copy.deepcopy(reserve.get("metadata", {})),
+    )

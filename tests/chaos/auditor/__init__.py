@@ -29,7 +29,7 @@ def audit(connection, folder, outages, caught_up_at):
             if call.outcome == "unknown_tenant" and (name := (call.answer or call.arguments).get("tenant")):
                 timelines.check_is_unknown(name, call)
         if case.unreserved:
-            check_unreserved(case, timelines)
+            check_unreserved(case)
         if case.is_about_a_hold:
             for hold in each_hold(case):
                 check_hold(hold, outages)

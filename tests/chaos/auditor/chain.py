@@ -112,8 +112,11 @@ class Replay:
         elif kind == "ai.budget_deleted":
             self._followers.delete(budget, at, record)
         elif kind in _USES or held_change > 0:
+            # The hold that an unreserved block gets afterwards is for nothing, and needs no room and no budget.
+            is_late_hold = kind == "ai.hold_reserved" and not held_change and record["hold_id"] in self._unreserved
             if not budget.settings:
-                self._findings.violate("1", f"seq {record['seq']} uses {budget.name}, which does not exist")
+                if not is_late_hold:
+                    self._findings.violate("1", f"seq {record['seq']} uses {budget.name}, which does not exist")
                 return
             if kind in _USES:
                 budget.used_at = at
@@ -124,8 +127,7 @@ class Replay:
                 self._findings.violate(
                     "1", f"seq {record['seq']} leaves out a budget that {budget.name} counts against"
                 )
-            # The hold that an unreserved block gets afterwards is for nothing, and needs no room.
-            if held_change > 0 or (kind == "ai.hold_reserved" and record["hold_id"] not in self._unreserved):
+            if held_change > 0 or (kind == "ai.hold_reserved" and not is_late_hold):
                 self._admit(budget, record, at)
 
     def _admit(self, budget, record, at):

@@ -2,10 +2,8 @@
 
 from decimal import Decimal
 
-from chaos.plan import BUDGETS
 
-
-def check_unreserved(case, timelines):
+def check_unreserved(case):
     """That the cost is there just once, on the one hold of its reference. The rest is checked as for any hold."""
     entry, seen = case.unreserved, case.findings.events
     charged = sum(Decimal(charge["amount"]) for charge in case.charges)
@@ -17,18 +15,8 @@ def check_unreserved(case, timelines):
         seen["unreserved block whose process was killed"] += 1
         if charged not in (0, cost, *totals):
             case.violate("3", f"it ran unreserved and reported {[*totals, *settled]}, but it is charged {charged}")
-    elif not case.rows and not all(_existed(name, timelines, entry, ending[-1]) for name in _names(entry)):
-        seen["unreserved block with no budget to charge"] += 1
     elif charged != cost or [row["id"] for row in case.rows] != [entry.answer["id"]]:
         case.violate("3", f"it ran unreserved and cost {cost}, but it is charged {charged}, on {case.rows}")
     else:
         seen["unreserved block's cost"] += 1
         seen["unreserved block whose reserve had landed"] += not case.has_late_hold
-
-
-def _names(entry):
-    return [entry.arguments["tenant"], *entry.arguments["also"]]
-
-
-def _existed(name, timelines, entry, ending):
-    return name in BUDGETS or timelines.surely_had_default(name, entry.asked_at, ending.told_at)

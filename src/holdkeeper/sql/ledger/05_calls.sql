@@ -13,7 +13,7 @@ CREATE TYPE holdkeeper.call AS (
     note         text,
     terms        jsonb,             -- of a grant of credit; for an adjustment, the `prefixes` of its key
     exclusive    boolean,           -- a reserve that must not join another caller's hold
-    after_work   boolean,           -- a reserve of 0 that gives work which ran unreserved a hold for its cost
+    after_work   boolean,           -- for work that ran unreserved: the reserve of 0 that gets it a hold, and its costs
     not_after    double precision,  -- see is_late()
     actor        text,
     policy       text,
@@ -30,6 +30,10 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT call.op IN ('reserve', 'withdraw', 'adjust',
 -- These find their hold by its tenant and reference. There may be none.
 CREATE OR REPLACE FUNCTION holdkeeper.names_reference(call holdkeeper.call) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$ SELECT call.op IN ('reserve', 'withdraw') $$;
+
+-- It needs no room, and no budget that exists.
+CREATE OR REPLACE FUNCTION holdkeeper.is_late_reserve(call holdkeeper.call) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$ SELECT call.op = 'reserve' AND call.after_work IS TRUE $$;
 
 -- A receipt row is how a repeat is recognised. A reserve needs none, since its hold has the reference. Nor does a
 -- settle, which finds `settled_at` set, or progress, whose total is cumulative.

@@ -14,20 +14,33 @@ LANGUAGE sql IMMUTABLE AS $$ SELECT ROW(status, message, NULL, NULL)::holdkeeper
 CREATE OR REPLACE FUNCTION holdkeeper.changed(hold holdkeeper.hold, kind text, status text DEFAULT 'ok')
 RETURNS holdkeeper.effect LANGUAGE sql IMMUTABLE AS $$ SELECT ROW(status, NULL, kind, hold)::holdkeeper.effect $$;
 
+-- The reference that a withdrawn hold has in place of its own.
+CREATE OR REPLACE FUNCTION holdkeeper.cancelled_reference(hold holdkeeper.hold) RETURNS text
+LANGUAGE sql STABLE AS $$ SELECT 'cancelled:' || hold.id $$;
+
+-- A closed hold takes the cost of unreserved work, unless it has given up the reference that guards that cost.
+CREATE OR REPLACE FUNCTION holdkeeper.refuses_once_closed(call holdkeeper.call, hold holdkeeper.hold) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN call.op IN ('heartbeat', 'resize') THEN true
+                WHEN call.after_work THEN hold.idempotency_key = holdkeeper.cancelled_reference(hold)
+                ELSE call.op = 'reserve' END
+$$;
+
 -- `budgets` are those that a reserve would count against now.
 CREATE OR REPLACE FUNCTION holdkeeper.step(call holdkeeper.call, hold holdkeeper.hold, budgets text[], at timestamptz)
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF (hold.state <> 'held' AND call.op IN ('reserve', 'heartbeat', 'resize'))
+    IF (hold.state <> 'held' AND holdkeeper.refuses_once_closed(call, hold))
        OR (call.seen_version IS NOT NULL AND (hold.state <> 'held' OR hold.version <> call.seen_version)) THEN
         RETURN holdkeeper.unchanged(
-            CASE WHEN call.op = 'reserve' AND call.after_work THEN 'replayed'
-                 WHEN call.seen_version IS NULL THEN 'hold_closed' WHEN hold.state = 'held' THEN 'changed'
+            CASE WHEN call.seen_version IS NULL THEN 'hold_closed' WHEN hold.state = 'held' THEN 'changed'
                  ELSE 'already_closed' END,
             format('Hold %s is %s.', hold.id, hold.state));
     END IF;
 
-    hold.is_unused := hold.is_unused AND holdkeeper.names_reference(call) AND call.hold_id IS NOT DISTINCT FROM hold.id;
+    -- Unreserved work is no use of the hold: it would not release one that another caller took.
+    hold.is_unused := hold.is_unused AND (
+        call.after_work IS TRUE OR (holdkeeper.names_reference(call) AND call.hold_id IS NOT DISTINCT FROM hold.id));
     CASE call.op
     WHEN 'settle' THEN RETURN holdkeeper.step_settle(call, hold, at);
     WHEN 'heartbeat' THEN RETURN holdkeeper.changed(holdkeeper.renewed(hold, at), NULL);
@@ -118,7 +131,7 @@ BEGIN
     RETURN holdkeeper.changed(hold, CASE WHEN amount > 0 THEN 'hold_refunded' END);
 END $$;
 
--- A reserve whose reference names an open hold.
+-- A reserve whose reference names an open hold, or after unreserved work any hold.
 CREATE OR REPLACE FUNCTION holdkeeper.step_reserve_again(
     call holdkeeper.call, hold holdkeeper.hold, budgets text[], at timestamptz
 ) RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
@@ -144,7 +157,8 @@ BEGIN
 END $$;
 
 -- The caller of a reserve went away before its answer. Unless another has used the hold since, it is released, and it
--- gives up its reference, so that a repeat of the reserve takes a fresh hold.
+-- gives up its reference, so that a repeat of the reserve takes a fresh hold. It keeps the reference if a repeat that
+-- ran unreserved has put its cost there.
 CREATE OR REPLACE FUNCTION holdkeeper.step_withdraw(call holdkeeper.call, hold holdkeeper.hold, at timestamptz)
 RETURNS holdkeeper.effect LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -152,7 +166,9 @@ BEGIN
         RETURN holdkeeper.unchanged('ok');
     END IF;
     hold.is_unused := false;
-    hold.idempotency_key := 'cancelled:' || hold.id;
+    IF hold.charged = 0 AND hold.settled_at IS NULL THEN
+        hold.idempotency_key := holdkeeper.cancelled_reference(hold);
+    END IF;
     call.note := 'cancelled';
     RETURN CASE WHEN hold.state = 'held' THEN holdkeeper.step_release(call, hold, at)
                 ELSE holdkeeper.changed(hold, NULL) END;

@@ -59,9 +59,21 @@ BEGIN
     RETURN ARRAY(SELECT budget FROM holdkeeper.budget WHERE tenant_id = ANY (names) FOR NO KEY UPDATE SKIP LOCKED);
 END $$;
 
--- Those that are locked already share a wait of `lock_wait_ms`.
-CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(names text[], lock_wait_ms integer, OUT locked holdkeeper.budget[])
-LANGUAGE plpgsql AS $$
+-- The cost of work that ran unreserved counts under unknown names too. Each gets a row like a deleted budget's.
+CREATE OR REPLACE FUNCTION holdkeeper.try_adding_unknown(call holdkeeper.call) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '1ms' AS $$
+BEGIN
+    INSERT INTO holdkeeper.budget (tenant_id)
+    SELECT name FROM unnest(holdkeeper.reach(call.tenant || call.also)) name
+    WHERE (SELECT true FROM holdkeeper.budget WHERE tenant_id = name) IS NULL
+    ON CONFLICT DO NOTHING;
+EXCEPTION WHEN lock_not_available THEN NULL;  -- an open transaction is adding one of them, so the call is `busy`
+END $$;
+
+-- Those that are locked already share a wait of `lock_wait_ms`. `calls` are those that need them.
+CREATE OR REPLACE FUNCTION holdkeeper.lock_budgets(
+    names text[], lock_wait_ms integer, calls holdkeeper.call[] DEFAULT '{}', OUT locked holdkeeper.budget[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     missing text[];
     give_up_at timestamptz;
@@ -73,6 +85,8 @@ BEGIN
     END IF;
     missing := ARRAY(SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked));
     PERFORM holdkeeper.try_adding_followers(missing);
+    PERFORM holdkeeper.try_adding_unknown(call) FROM unnest(calls) call
+    WHERE holdkeeper.is_late_reserve(call) AND call.problem IS NULL;
     give_up_at := clock_timestamp() + lock_wait_ms * interval '1 ms';
     FOR name IN SELECT unnest(missing)
                 EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(holdkeeper.lock_free_budgets(missing))

@@ -99,7 +99,7 @@ BEGIN
     END LOOP;
     IF names <> '{}' THEN
         ignored := takes_turn AND holdkeeper.wait_for_turn(names);
-        budgets := holdkeeper.lock_budgets(names, lock_wait_ms);
+        budgets := holdkeeper.lock_budgets(names, lock_wait_ms, asked.calls);
     END IF;
 
     IF asked.has_reference THEN
@@ -157,9 +157,14 @@ BEGIN
         name := names[cardinality(budgets) + 1];
         budget := locked[array_position(locked_names, name)];
         budgets := array_append(budgets, budget);
-        IF budget.tenant_id IS NULL OR (NOT budget.defined AND call.op IN ('reserve', 'adjust', 'grant')) THEN
+        IF budget.tenant_id IS NULL OR (
+            NOT budget.defined AND call.op IN ('reserve', 'adjust', 'grant') AND NOT holdkeeper.is_late_reserve(call)
+        ) THEN
             refusal := CASE WHEN budget.tenant_id IS NULL THEN holdkeeper.without_budget(name)
                             ELSE holdkeeper.unknown_tenant(name) END;
+            IF holdkeeper.is_late_reserve(call) AND refusal ->> 'status' <> 'busy' THEN  -- see try_adding_unknown()
+                refusal := holdkeeper.refusal('busy', NULL);
+            END IF;
             -- A call that has applied is answered as a repeat, even if one of its budgets has been deleted since.
             RETURN ROW(names, budgets, CASE WHEN refusal ->> 'status' = 'busy' OR NOT holdkeeper.is_repeat(call, hold)
                                             THEN refusal END);

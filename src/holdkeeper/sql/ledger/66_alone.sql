@@ -60,7 +60,7 @@ BEGIN
                 names := array_append(names, budget.tenant_id);
             END LOOP;
             own := holdkeeper.budgets_for(call, before, budgets, names);
-            EXIT short_way WHEN own.refusal IS NOT NULL;
+            EXIT short_way WHEN own.refusal IS NOT NULL OR call.after_work;  -- an unknown name may have a default now
             names := own.names;
             budgets := own.budgets;
         END IF;
