@@ -106,11 +106,12 @@ LANGUAGE sql STABLE AS $$
                 THEN holdkeeper.refusal('busy', name) ELSE holdkeeper.unknown_tenant(name) END
 $$;
 
-CREATE OR REPLACE FUNCTION holdkeeper.without_hold(hold_id uuid) RETURNS json
+-- A hold that a call has just found by its reference may have been pruned since. The next attempt finds none.
+CREATE OR REPLACE FUNCTION holdkeeper.without_hold(call holdkeeper.call) RETURNS json
 LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN EXISTS (SELECT FROM holdkeeper.hold WHERE id = hold_id)
-                THEN json_build_object('status', 'busy', 'message', NULL, 'hold_id', hold_id)
-                ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', hold_id) || coalesce((
+    SELECT CASE WHEN holdkeeper.names_reference(call) OR EXISTS (SELECT FROM holdkeeper.hold WHERE id = call.target)
+                THEN json_build_object('status', 'busy', 'message', NULL, 'hold_id', call.target)
+                ELSE holdkeeper.refusal('unknown_hold', format('There is no hold %s.', call.target) || coalesce((
                     SELECT format(' Holds that closed before %s may have been pruned; record a late cost or a refund '
                                   'of one with adjust.', holdkeeper.time_text(complete_from))
                     FROM holdkeeper.horizon), '')) END

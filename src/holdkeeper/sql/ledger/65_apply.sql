@@ -56,7 +56,7 @@ BEGIN
         IF call.problem IS NOT NULL THEN
             decision := holdkeeper.only_answer(holdkeeper.refusal('invalid_input', call.problem));
         ELSIF slot IS NULL AND call.target IS NOT NULL AND call.target <> ALL (hold_ids) THEN
-            decision := holdkeeper.only_answer(holdkeeper.without_hold(call.target));
+            decision := holdkeeper.only_answer(holdkeeper.without_hold(call));
         ELSIF holdkeeper.is_plain(budget) THEN
             decision := holdkeeper.decide(call, hold, ARRAY[budget], ARRAY[budget.tenant_id], at);
         ELSE
