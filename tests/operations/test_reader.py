@@ -44,6 +44,7 @@ READS = {
     "audit export": "",
     "audit verify": "",
     "audit head": "",
+    "prune": "--keep 35d --no-archive",
     "key list": "",
 }
 READS_WITHOUT_APPLY = {  # with what each then prints
@@ -76,7 +77,6 @@ NOT_RUN_HERE = {
     "dev": "has a database of its own",
     "events test": "needs no database",
     "migrate": "is for the owner",
-    "prune": "is for the owner",
     "run": "is for a daemon's role",
     "serve": "is for an application's role",
 }

@@ -11,6 +11,7 @@ import psycopg
 import pytest
 from support import environment, holdkeeper, sql
 from support.books import problems, spend, wait_for_lock_waiters
+from support.holds import states
 from support.pruning import archived, archived_rows, balances, prune, stored_rows, verify_archives
 
 from holdkeeper import HoldkeeperError, Ledger
@@ -202,10 +203,62 @@ def test_a_folder_that_will_not_do_stops_it_before_anything_is_deleted(postgres,
     assert list((tmp_path / "full").iterdir()) == []
 
 
-def test_a_hosts_foreign_key_stops_it_even_if_it_is_added_meanwhile(old_url, holds):
-    add = f"""CREATE TABLE job (hold uuid CONSTRAINT its_hold REFERENCES holdkeeper.hold ON DELETE CASCADE);
+def test_a_reserve_whose_reference_is_pruned_under_it_gets_a_new_hold(old_url, holds):
+    sql(  # the reserve has found the old hold by the time that it calls this
+        old_url,
+        """ALTER FUNCTION holdkeeper.lock_holds RENAME TO lock_at_once;
+           CREATE FUNCTION holdkeeper.lock_holds(ids uuid[]) RETURNS holdkeeper.hold[] LANGUAGE sql SET lock_timeout = 0
+           AS 'SELECT pg_advisory_xact_lock(17); SELECT holdkeeper.lock_at_once(ids)'""",
+    )
+    with ThreadPoolExecutor(1) as thread, Ledger(old_url, timeout=60) as ledger, psycopg.connect(old_url) as gate:
+        gate.execute("SELECT pg_advisory_xact_lock(17)")
+        reserve = thread.submit(ledger.reserve, "user:1", 1, ttl=None, reference="gone")
+        wait_for_lock_waiters(old_url)
+        prune(old_url)
+        gate.commit()
+        assert reserve.result().id != holds.gone
+
+
+def test_holds_that_a_hosts_rows_refer_to_stay_even_if_those_are_added_meanwhile(old_url, holds, folder):
+    sql(
+        old_url,
+        """CREATE TABLE "Bill" (key text COLLATE "C", tenant text, PRIMARY KEY (key, tenant),
+                                FOREIGN KEY (key, tenant) REFERENCES holdkeeper.hold (idempotency_key, tenant_id));
+           INSERT INTO "Bill" SELECT idempotency_key, tenant_id FROM holdkeeper.hold WHERE tenant_id = 'leaver'""",
+    )
+    said = holdkeeper(old_url, "prune", "--keep=35d", "--no-archive").stdout
+    assert 'Holds stay for as long as a row of public."Bill" refers to them.' in said
+    assert "'leaver' stays in a hold" in said
+
+    add = f"""CREATE TABLE job (hold uuid PRIMARY KEY REFERENCES holdkeeper.hold ON DELETE CASCADE);
               INSERT INTO job VALUES ('{holds.gone}')"""
-    for watch in (after_archiving(lambda: sql(old_url, add)), after_archiving(pytest.fail)):
-        with pytest.raises(HoldkeeperError, match=r"foreign key its_hold of public\.job refers to holdkeeper\.hold"):
-            prune(old_url, watch=watch)
+    rows = stored_rows(old_url)
+    assert prune(old_url, folder, watch=after_archiving(lambda: sql(old_url, add))).rows["hold"] == 2
     assert sql(old_url, "SELECT * FROM job") == [(holds.gone,)]
+    assert rows - stored_rows(old_url) == archived_rows(folder)
+    assert problems(old_url) == []
+
+    sql(old_url, 'TRUNCATE job, "Bill"')
+    assert prune(old_url, folder).rows == {"hold": 2, "charge": 2, "budget": 1}
+    assert problems(old_url) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("CREATE TABLE job (hold uuid REFERENCES holdkeeper.hold)", r"CREATE INDEX ON public\.job \(hold\)"),
+        ("CREATE TABLE team (name text PRIMARY KEY REFERENCES holdkeeper.budget)", "drop that key"),
+        (
+            """CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+               CREATE TRIGGER keep BEFORE DELETE ON holdkeeper.hold FOR EACH ROW EXECUTE FUNCTION keep()""",
+            "a trigger or row-level security keeps them",
+        ),
+    ],
+    ids=["key with no index", "key to a budget", "trigger"],
+)
+def test_what_a_host_puts_in_the_way_stops_it_and_no_hold_is_lost(old_url, folder, change, cause):
+    rows, holds = stored_rows(old_url), states(old_url)
+    with pytest.raises(HoldkeeperError, match=cause):
+        prune(old_url, folder, watch=after_archiving(lambda: sql(old_url, change)))
+    assert states(old_url) == holds
+    assert rows - stored_rows(old_url) == archived_rows(folder)

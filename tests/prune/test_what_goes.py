@@ -45,12 +45,17 @@ def test_the_command_says_what_would_go_and_then_does_just_that(old_url, folder)
     said = lines(old_url, *command)
     assert said[0] == "Would prune, from before 2026-01-11T12:00:00Z:"
     assert said[4:7] == ["4 closed holds", "5 charges", "2 events"]
-    assert said[-2:] == ["1 deleted budgets, with all their rows", "Nothing was changed; add --apply to do it."]
+    assert said[-3:] == [
+        "1 deleted budgets, with all their rows",
+        f"They would first be archived in {folder}.",
+        "Nothing was changed; add --apply to do it.",
+    ]
+    assert "No copy would be kept." in lines(old_url, *command[:3], "--no-archive")
     assert (stored_rows(old_url), folder.exists()) == (before, False)
 
     shown = on_terminal(old_url, *command, "--apply")
     assert "Archiving" in shown
-    assert all(line in " ".join(shown.split()) for line in said[3:-1])
+    assert all(line in " ".join(shown.split()) for line in said[3:-2])
     assert before - stored_rows(old_url) == archived_rows(folder)
     assert balances(old_url) == figures
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
@@ -61,9 +66,29 @@ def test_the_command_says_what_would_go_and_then_does_just_that(old_url, folder)
     assert problems(old_url) == []
 
 
+def test_each_progress_bar_starts_with_its_own_work_and_knows_its_length(old_url, folder):
+    def watch(steps, count, title):
+        events.append(title)
+        done = 0
+        for step in steps:
+            yield step
+            done += 1
+        assert count in (None, done)
+        events.append("end")
+
+    events = []
+    prune(old_url, folder, watch=watch, step_rows=20)
+    assert events[::2] == ["Planning", "Archiving", "Deleting", "Planning", "Archiving", "Erasing"]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [("--keep 34d --no-archive", "from 35d"), ("--keep 90d", "either"), ("--keep 90d --archive=", "either")],
+    [
+        ("--keep 34d --no-archive", "from 35d"),
+        ("--keep 90d", "either"),
+        ("--keep 90d --archive=", "either"),
+        ("--keep 90d --archive=old --no-archive", "either"),
+    ],
 )
 def test_bad_options_are_refused(options, cause):
     assert cause in holdkeeper(None, "prune", *options.split(), "--apply", expect=2).stderr
@@ -126,6 +151,21 @@ def test_what_the_relay_owes_stays_and_one_that_starts_later_starts_at_the_cut(o
     assert sql(old_url, "SELECT position FROM holdkeeper.relay") == [(9 + outcome.records_owed,)]
 
 
+def test_records_from_a_clock_that_was_years_ahead_hold_up_no_others(url):
+    move_clock(url, START)
+    with Ledger(url) as ledger:
+        ledger.set_budget("acme", cap=100)
+        for day, reference in [(3650, "ahead"), (1, "old"), (39, "recent")]:
+            move_clock(url, START + day * DAY)
+            spend(ledger, 1, reference=reference)
+            ledger.adjust("acme", 2)
+    figures = balances(url)
+    assert prune(url).rows["charge"] == 2
+    assert kept_references(url) == {"ahead", "recent"}
+    assert balances(url) == figures
+    assert problems(url) == []
+
+
 def test_a_gateway_loses_only_the_start_of_the_chain(gateway_url, folder):
     move_clock(gateway_url, START)
     seed(gateway_url, 3)
@@ -133,6 +173,8 @@ def test_a_gateway_loses_only_the_start_of_the_chain(gateway_url, folder):
     move_clock(gateway_url, START + 40 * DAY)
     seed(gateway_url)
     tick(gateway_url)
+    assert prune(gateway_url, folder).records_owed == 10  # here the relay is on until a daemon turns it off
+    sql(gateway_url, "SELECT holdkeeper.retire_relay()")
     assert prune(gateway_url, folder, step_rows=4).rows == {"audit": 10}
     assert states(gateway_url) == ["expired"] * 4
     assert verify_archives(gateway_url, folder).records == 10 + 4 + 3
@@ -203,19 +245,24 @@ def test_an_upgraded_database_is_pruned_by_its_owner_and_read_by_its_roles(postg
     with frozen_site(postgres, "0.1") as site:
         migrated(site.owner)
         move_clock(site.owner, site.before.now + 36 * DAY)
-        assert "Only the tables' owner" in holdkeeper(site.app, "prune", "--keep=35d", "--no-archive", expect=1).stderr
-        refused = holdkeeper(site.owner, "prune", "--keep=35d", "--no-archive", "--apply", expect=1).stderr
-        assert "refers to holdkeeper.hold" in refused
-        key, table = refused.split()[3], refused.split()[5]
-        sql(site.owner, f"ALTER TABLE {table} DROP CONSTRAINT {key}; UPDATE holdkeeper.relay SET leased_until = NULL")
+        command = "prune", "--keep=35d", "--no-archive"
+        assert "Only the tables' owner" in holdkeeper(site.app, *command, "--apply", expect=1).stderr
+        sql(site.owner, "CREATE INDEX ON jobs (hold_id); UPDATE holdkeeper.relay SET leased_until = NULL")
+        assert "cannot read all" in holdkeeper(site.app, *command, expect=1).stderr
+        sql(site.owner, "GRANT SELECT (hold_id) ON jobs TO PUBLIC")
+        foreseen = holdkeeper_json(site.app, *command)["rows"]
+        sql(site.owner, "ALTER TABLE jobs ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
+        assert "cannot read all" in holdkeeper(site.owner, *command, "--apply", expect=1).stderr
+        sql(site.owner, "ALTER TABLE jobs DISABLE ROW LEVEL SECURITY")
 
         figures, year = balances(site.app), (date.min, date.max)
         with Ledger(site.app) as ledger:
             reports = ledger.spend(*year), ledger.spend(*year, "budget"), ledger.credits(*year)
-            assert prune(site.owner, folder, step_rows=20).rows["hold"] > 5
+            assert prune(site.owner, folder, step_rows=20).rows["hold"] == foreseen["hold"] > 5
             assert (ledger.spend(*year), ledger.spend(*year, "budget"), ledger.credits(*year)) == reports
             assert "pruned" in {entry.kind for row in reports[0] for entry in ledger.statement(row.key)}
-        assert set(states(site.owner)) == {"held"}
+        unneeded = "SELECT FROM holdkeeper.hold LEFT JOIN jobs ON hold_id = id WHERE state <> 'held' AND name IS NULL"
+        assert sql(site.owner, unneeded) == []
         assert balances(site.app) == figures
         assert problems(site.app) == []
         assert verify_archives(site.app, folder).ok

@@ -1,6 +1,6 @@
 """`prune`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,11 +44,13 @@ def prune(
     folder = Path(archive) if archive else None
     with open_database(url) as database, progress_bar() as bar:
 
-        def watch(steps: Iterable[Any], count: int | None, title: str) -> Iterable[Any]:
-            return bar.track(steps, count, description=title)
+        def watch(steps: Iterable[Any], count: int | None, title: str) -> Iterator[Any]:
+            task = bar.add_task(title, total=count)
+            yield from bar.track(steps, count, task_id=task)
+            bar.remove_task(task)
 
-        require_owner(database)
         if apply:
+            require_owner(database)
             outcome = run.prune(database, keep_seconds, folder, watch)
         else:
             if folder:
@@ -63,17 +65,24 @@ def prune(
 def _print(outcome: Outcome, is_applied: bool, folder: Path | None) -> None:
     before = cell(outcome.before)
     if not outcome.rows:
-        say(f"There is nothing from before {before} to prune.")
+        say(f"Nothing from before {before} can be pruned.")
     else:
         say(f"{'Pruned' if is_applied else 'Would prune'}, from before {before}:")
         counted = [{"count": outcome.rows[table], "what": what} for table, what in _TABLES.items()]
         print_table([row for row in counted if row["count"]], "count", "what")
         if not is_applied:
+            say(f"They would first be archived in {folder}." if folder else "No copy would be kept.")
             say("Nothing was changed; add --apply to do it.")
         elif folder:
             say(f"New archives in {folder}: {outcome.archives}.", "green")
     if outcome.records_owed:
-        say(f"Older records that stay until the relay has delivered them: {outcome.records_owed}.", "yellow")
+        say(
+            f"Older records that stay until the relay has delivered them: {outcome.records_owed}. "
+            "If you want no relay, start a daemon with HOLDKEEPER_AUDIT_RELAY=off.",
+            "yellow",
+        )
+    if outcome.referring_tables:
+        say(f"Holds stay for as long as a row of {' or '.join(outcome.referring_tables)} refers to them.", "yellow")
     for name, keepers in outcome.named_in.items():
         say(f"The name of the deleted budget {name!r} stays in {' and '.join(map(_KEEPERS.__getitem__, keepers))}.")
     if more := outcome.names_left - len(outcome.named_in):

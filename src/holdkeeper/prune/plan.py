@@ -35,16 +35,16 @@ def unwatched(items: Iterable[T], count: int | None, title: str) -> Iterable[T]:
     return items
 
 
-def spooled(items: Iterable[T]) -> Iterator[T]:
-    """Take all the items before giving the first. They wait in a file, since there may be very many."""
+def spooled(items: Iterable[T], watch: Watch, title: str) -> Iterator[T]:
+    """Take all the items, and only then give them, watched. They wait in a file, since there may be very many."""
     with TemporaryFile() as spool:
         count = 0
         for item in items:
             pickle.dump(item, spool)
             count += 1
         spool.seek(0)
-        for _ in range(count):
-            yield pickle.load(spool)
+        if count:
+            yield from watch((pickle.load(spool) for _ in range(count)), count, title)
 
 
 @dataclass(slots=True)
@@ -54,6 +54,7 @@ class Outcome:
     before: datetime
     cut_seq: int
     records_owed: int  # old enough, but the relay has not delivered them
+    referring_tables: list[str]  # of the host; the holds that their rows refer to stay
     rows: Counter[str] = field(default_factory=Counter)  # by table
     archives: int = 0
     # Deleted budgets with no recent history whose names stay: how many, and for the first few, what has the name.
@@ -68,6 +69,7 @@ class Plan:
         self._database = database
         self._step_rows = step_rows
         self.has_ledger = database.kind() == "ledger"
+        referring_tables = self._referring_tables()
         self._require_sound()
         current_head(database)  # seals, unless this is a read-only copy
         [row] = database.rows(
@@ -79,19 +81,21 @@ class Plan:
         )
         self.last_number: int = row["number"]
         self.start = Head(row["start_seq"], row["start_chain"])
-        self.outcome = Outcome(row["before"].astimezone(UTC), row["cut_seq"], max(row["old_seq"] - row["cut_seq"], 0))
-        self._chain_starts = range(self.start.seq, self.outcome.cut_seq, step_rows)
-        self.chain_steps = len(self._chain_starts)
+        records_owed = row["old_seq"] - row["cut_seq"]
+        self.outcome = Outcome(row["before"].astimezone(UTC), row["cut_seq"], records_owed, referring_tables)
+
+    def _referring_tables(self) -> list[str]:
+        keys = self._database.rows("SELECT host_table, problem FROM holdkeeper.foreign_keys()")
+        if problems := [key["problem"] for key in keys if key["problem"]]:
+            raise HoldkeeperError(" ".join(problems))
+        return sorted({key["host_table"] for key in keys})
 
     def _require_sound(self) -> None:
         if self.has_ledger:
             require_visible_holds(self._database)
-        query = "SELECT holdkeeper.foreign_key_problem() AS key, holdkeeper.checkpoint_problem() AS checkpoint"
-        [problems] = self._database.rows(query, timeout=STEP_SECONDS)
-        if problems["key"]:
-            raise HoldkeeperError(problems["key"])
-        if problems["checkpoint"]:
-            raise HoldkeeperError(f"{problems['checkpoint']} Pruning would hide that; see `holdkeeper check`.")
+        [row] = self._database.rows("SELECT holdkeeper.checkpoint_problem() AS problem", timeout=STEP_SECONDS)
+        if row["problem"]:
+            raise HoldkeeperError(f"{row['problem']} Pruning would hide that; see `holdkeeper check`.")
 
     def _step(self, after_seq: int, cut_seq: int, **parts: object) -> Step:
         return {"before": self.outcome.before.isoformat(), "after_seq": after_seq, "cut_seq": cut_seq, **parts}
@@ -106,9 +110,9 @@ class Plan:
         if self.has_ledger:
             [(spared,)] = self._scan("SELECT holdkeeper.holds_refunded_nothing(%s)::text[]", before)
             others = self._scan("SELECT holdkeeper.other_steps(%s, %s::integer)", before, self._step_rows)
-            for (parts,) in spooled(others):
+            for (parts,) in others:
                 yield self._step(self.start.seq, self.start.seq, spared_holds=spared, **parts)
-        for after in self._chain_starts:
+        for after in range(self.start.seq, self.outcome.cut_seq, self._step_rows):
             yield self._step(after, min(after + self._step_rows, self.outcome.cut_seq), spared_holds=spared)
 
     def erasing_steps(self, *, is_foreseen: bool) -> Iterator[Step]:
@@ -117,7 +121,7 @@ class Plan:
             return
         cut_seq, seen_seq = self.outcome.cut_seq, current_head(self._database).seq
         query = "SELECT * FROM holdkeeper.deleted_budgets(%s, %s::bigint, %s) ORDER BY name"
-        names = self._erasable(spooled(self._scan(query, self.outcome.before, cut_seq, is_foreseen)))
+        names = self._erasable(self._scan(query, self.outcome.before, cut_seq, is_foreseen))
         while some := list(islice(names, max(self._step_rows // _ROWS_PER_BUDGET, 1))):
             yield self._step(cut_seq, cut_seq, budgets=some, seen_seq=seen_seq)
 
@@ -133,7 +137,8 @@ class Plan:
 
     def preview(self, watch: Watch = unwatched) -> Outcome:
         query = "SELECT holdkeeper.count_step(holdkeeper.narrowed(holdkeeper.read_step(%s))) AS counts"
-        for step in chain(watch(self.steps(), self.chain_steps, "Counting"), self.erasing_steps(is_foreseen=True)):
+        steps = watch(chain(self.steps(), self.erasing_steps(is_foreseen=True)), None, "Planning")
+        for step in spooled(steps, watch, "Counting"):
             [row] = self._database.rows(query, [Jsonb(step)], timeout=STEP_SECONDS)
             self.outcome.rows += Counter(row["counts"])
         return self.outcome

@@ -62,15 +62,17 @@ class _Run:
         self._read_head = self._plan.start
 
     def run(self, watch: Watch) -> Outcome:
-        plan = self._plan
-        steps = watch(plan.steps(), plan.chain_steps, "Archiving" if self._folder else "Reading")
-        for reading in watch(spooled(self._read_all(steps)), plan.chain_steps, "Deleting"):
-            self._delete(reading)
-        if plan.has_ledger:
+        self._take(self._plan.steps(), watch, "Deleting")
+        if self._plan.has_ledger:
             self._drop_old_quarters()
-        for reading in watch(spooled(self._read_all(plan.erasing_steps(is_foreseen=False))), None, "Erasing"):
+            self._take(self._plan.erasing_steps(is_foreseen=False), watch, "Erasing")
+        return self._plan.outcome
+
+    def _take(self, steps: Iterable[Step], watch: Watch, title: str) -> None:
+        """Plan all of these steps, then archive all, then delete."""
+        planned = spooled(watch(steps, None, "Planning"), watch, "Archiving" if self._folder else "Reading")
+        for reading in spooled(self._read_all(planned), watch, title):
             self._delete(reading)
-        return plan.outcome
 
     def _read_all(self, steps: Iterable[Step]) -> Iterator[_Reading]:
         for step in steps:

@@ -111,7 +111,9 @@ BEGIN
             (readers, 'reading', '{spend_report, statement_report, credits_report, daily_spend_report, report_refusal,
                                    count_charges}'),
             (readers, 'reading', '{settings_record, default_record, allowance_record, key_record}'),
-            (readers, 'reading', '{checkpoint_problem, spend_refusal, statement_refusal}')
+            (readers, 'reading', '{checkpoint_problem, spend_refusal, statement_refusal}'),
+            (readers, 'reading', '{choose_cut, foreign_keys, holds_refunded_nothing, other_steps, deleted_budgets,
+                                   read_step, narrowed, count_step}')
         ), ours AS MATERIALIZED (
             SELECT pg_proc.oid::regprocedure AS signature, proname AS name, prosecdef, provolatile, prosrc, lanname
             FROM pg_proc JOIN pg_language ON pg_language.oid = prolang WHERE pronamespace = 'holdkeeper'::regnamespace

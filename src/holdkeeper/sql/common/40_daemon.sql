@@ -48,8 +48,9 @@ CREATE OR REPLACE FUNCTION holdkeeper.lease_relay(
 $$;
 
 -- For a daemon that was told to relay nothing: unless another one is relaying, the relay is no longer in use.
+-- `advanced_at` tells a relay that was turned off from one that no daemon has started yet.
 CREATE OR REPLACE FUNCTION holdkeeper.retire_relay() RETURNS void
 LANGUAGE sql SET lock_timeout = '2s' AS $$
-    UPDATE holdkeeper.relay SET relayer = NULL, leased_until = NULL, last_error = NULL
-    WHERE leased_until IS NOT NULL AND (relayer IS NULL OR leased_until < holdkeeper.clock())
+    UPDATE holdkeeper.relay SET relayer = NULL, leased_until = NULL, last_error = NULL, advanced_at = holdkeeper.clock()
+    WHERE (leased_until IS NOT NULL OR advanced_at IS NULL) AND (relayer IS NULL OR leased_until < holdkeeper.clock())
 $$;

@@ -26,27 +26,29 @@ LANGUAGE sql STABLE AS $$
         '{"holds": [], "spared_holds": [], "events": [], "receipts": [], "budgets": []}' || step)
 $$;
 
--- The last record that can go: it and all before it are older than `before`, and the relay does not owe them.
+-- The last record that can go: it is older than `before`, none up to it is recent, and the relay does not owe them.
+-- A record from the future is not recent, or a clock that was once years ahead would stop pruning for years.
 CREATE OR REPLACE FUNCTION holdkeeper.choose_cut(before timestamptz, OUT old_seq bigint, OUT cut_seq bigint)
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
     last_cut CONSTANT bigint := (SELECT latest.cut_seq FROM holdkeeper.last_checkpoint latest);
     before_ns CONSTANT bigint := holdkeeper.nanoseconds(before);
+    now_ns CONSTANT bigint := holdkeeper.nanoseconds(holdkeeper.clock());
+    first_recent CONSTANT bigint := coalesce(
+        (SELECT min(seq) FROM holdkeeper.audit WHERE seq > last_cut AND ts_ns BETWEEN before_ns AND now_ns),
+        (SELECT seq + 1 FROM holdkeeper.chain_head));
 BEGIN
-    old_seq := coalesce(
-        (SELECT seq - 1 FROM holdkeeper.audit WHERE seq > last_cut AND ts_ns >= before_ns ORDER BY seq LIMIT 1),
-        (SELECT seq FROM holdkeeper.chain_head));
+    SELECT coalesce(max(seq), last_cut) INTO old_seq FROM holdkeeper.audit
+    WHERE seq > last_cut AND seq < first_recent AND ts_ns < before_ns;
     cut_seq := greatest(last_cut, least(
-        old_seq, (SELECT position FROM holdkeeper.relay WHERE leased_until IS NOT NULL)));
+        old_seq, (SELECT position FROM holdkeeper.relay WHERE holdkeeper.owes_records(relay))));
 END $$;
 
--- NULL unless a foreign key refers to one of our tables. Deleting would fail on it, or reach into the host's own data.
-CREATE OR REPLACE FUNCTION holdkeeper.foreign_key_problem() RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT format('The foreign key %I of %s refers to %s, so pruning could fail on your own rows or change them; '
-                  'drop that key first.', conname, conrelid::regclass, confrelid::regclass)
-    FROM pg_constraint JOIN pg_class ON pg_class.oid = confrelid
-    WHERE contype = 'f' AND relnamespace = 'holdkeeper'::regnamespace ORDER BY conname LIMIT 1
+-- On a gateway's database the relay is on by default, so it owes them even if no daemon has run yet.
+CREATE OR REPLACE FUNCTION holdkeeper.owes_records(relay holdkeeper.relay) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT relay.leased_until IS NOT NULL
+        OR relay.advanced_at IS NULL AND (SELECT kind = 'gateway' FROM holdkeeper.installation)
 $$;
 
 -- The SQL for an archive's line from the row `gone` of this table. Amounts become strings, which no reader rounds.
@@ -150,7 +152,7 @@ BEGIN
     answer := jsonb_build_object('status', 'refused', 'message', CASE
         WHEN step.before > holdkeeper.clock() - interval '840 hours'
             THEN 'The last 35 days must be kept, and the database''s clock has gone back; prune again.'
-        ELSE holdkeeper.foreign_key_problem() END);
+        ELSE (SELECT min(problem) FROM holdkeeper.foreign_keys()) END);
     IF answer ->> 'message' IS NOT NULL THEN
         RETURN answer;
     END IF;
@@ -176,7 +178,7 @@ BEGIN
 
     -- A relay that comes into use later starts at the cut.
     UPDATE holdkeeper.relay SET position = greatest(position, step.cut_seq)
-    WHERE leased_until IS NULL OR position >= step.cut_seq;
+    WHERE NOT holdkeeper.owes_records(relay) OR position >= step.cut_seq;
     IF NOT FOUND THEN
         answer := answer || '{"message": "The relay has come into use, and owes these records; prune again."}';
         RAISE SQLSTATE 'HK005';

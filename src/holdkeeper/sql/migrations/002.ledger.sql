@@ -70,7 +70,8 @@ CREATE INDEX IF NOT EXISTS charge_by_also_6 ON holdkeeper.charge (day, (also[6])
 CREATE INDEX IF NOT EXISTS charge_by_also_7 ON holdkeeper.charge (day, (also[7]) COLLATE "C", at)
     WHERE also[7] IS NOT NULL;
 DROP INDEX IF EXISTS holdkeeper.charge_by_day;
-CREATE INDEX IF NOT EXISTS receipt_of_grant ON holdkeeper.receipt (tenant_id, at) WHERE op = 'grant';
+CREATE INDEX IF NOT EXISTS receipt_by_tenant ON holdkeeper.receipt (tenant_id, op, at)
+    WHERE op IN ('grant', 'adjust', 'refund');
 
 -- What counts against each budget's caps, by quarter of an hour. In every time zone, a day starts on a quarter.
 -- Unlike daily_total, it has a give-back in the quarters of the charges that it undid.

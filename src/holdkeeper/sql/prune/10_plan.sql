@@ -52,6 +52,8 @@ BEGIN
             WHEN NOT is_foreseen AND (hold_id IS NOT NULL OR charge IS NOT NULL) THEN 'kept' END
         FROM holdkeeper.records
         UNION ALL SELECT unnest(tenant_id || also), 'kept' FROM holdkeeper.hold WHERE state = 'held' OR NOT is_foreseen
+        UNION ALL SELECT unnest(tenant_id || also), 'kept'
+            FROM holdkeeper.hold JOIN holdkeeper.referenced_holds(NULL) id USING (id)
         UNION ALL SELECT tenant_id, 'recent' FROM holdkeeper.receipt WHERE at >= before
         UNION ALL SELECT tenant_id, 'recent' FROM holdkeeper.event WHERE at >= before
     ), quiet AS (

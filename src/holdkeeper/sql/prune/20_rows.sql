@@ -30,7 +30,21 @@ BEGIN
         SELECT tenant_id FROM holdkeeper.budget WHERE tenant_id = ANY (step.budgets) FOR UPDATE SKIP LOCKED);
 END $$;
 
--- Those of the closed holds that have no record after the cut, and agree with their records, charge by charge.
+-- Those of these holds, or with NULL of all, that a host's rows refer to.
+CREATE OR REPLACE FUNCTION holdkeeper.referenced_holds(ids uuid[]) RETURNS SETOF uuid
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    key record;
+BEGIN
+    FOR key IN SELECT * FROM holdkeeper.foreign_keys() LOOP
+        RETURN QUERY EXECUTE format(
+            'SELECT id FROM holdkeeper.hold WHERE ($1 IS NULL OR id = ANY ($1)) AND (%s) IN (SELECT %s FROM %s)',
+            key.our_columns, key.host_columns, key.host_table) USING ids;
+    END LOOP;
+END $$;
+
+-- Those of the closed holds that nothing refers to, that have no record after the cut, and that agree with their
+-- records, charge by charge.
 CREATE OR REPLACE FUNCTION holdkeeper.finished_holds(step holdkeeper.prune_step) RETURNS uuid[]
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_custom_plan SET enable_seqscan = off AS $$
 DECLARE
@@ -42,6 +56,8 @@ BEGIN
             SELECT hold_id, tenant, also, place, at, state, held_change, charge FROM holdkeeper.records
             WHERE hold_key = ANY (keys))
         SELECT unnest(closed)
+        EXCEPT
+        SELECT holdkeeper.referenced_holds(closed)
         EXCEPT
         SELECT hold_id FROM recorded WHERE place > step.cut_seq OR at >= step.before
         EXCEPT
@@ -69,7 +85,8 @@ BEGIN
     WITH recorded AS (
         SELECT place, tenant, also, at, charge AS amount,
                row_number() OVER (PARTITION BY tenant, also, at, charge ORDER BY place) AS copy
-        FROM holdkeeper.records WHERE place > step.after_seq AND place <= step.cut_seq AND kind = 'spend_adjusted'
+        FROM holdkeeper.records
+        WHERE place > step.after_seq AND place <= step.cut_seq AND kind = 'spend_adjusted' AND at < step.before
     ), stored AS (
         SELECT row_id, tenant, also, at, amount,
                row_number() OVER (PARTITION BY tenant, also, at, amount ORDER BY row_id) AS copy
@@ -115,9 +132,9 @@ BEGIN
     END IF;
     FOREACH table_name IN ARRAY '{daily_total, granted, credit_account, credit_grant, credit_move, credit_draw,
                                   refusal_count, event, event_mark, receipt}'::text[] LOOP
-        -- Receipts have no index by tenant. IS TRUE makes that one pass over the table, and not one for each name.
-        EXECUTE format('SELECT ARRAY(SELECT ctid FROM holdkeeper.%I WHERE (tenant_id = ANY ($1)) %s)',
-                       table_name, CASE WHEN table_name = 'receipt' THEN 'IS TRUE' END)
+        -- The index by tenant has only these receipts. The others go with their age.
+        EXECUTE format('SELECT ARRAY(SELECT ctid FROM holdkeeper.%I WHERE tenant_id = ANY ($1) %s)', table_name,
+                       CASE WHEN table_name = 'receipt' THEN $sql$AND op IN ('grant', 'adjust', 'refund')$sql$ END)
         INTO row_ids USING step.budgets;
         RETURN NEXT;
     END LOOP;
