@@ -163,7 +163,10 @@ def report_prune(options):
             judged(f"{found.memory_mb:.0f} MB", found.memory_mb < 150),
             f"{found.archive_mb:,.0f} MB",
             judged(f"{found.traffic_ratio:.2f}x", found.traffic_ratio >= 0.5),
-            *("{:.1f} / {:.1f} s".format(*seconds) for seconds in (found.verify_seconds, found.check_seconds)),
+            *(
+                " / ".join("not run" if seconds is None else f"{seconds:.1f} s" for seconds in both)
+                for both in (found.verify_seconds, found.check_seconds)
+            ),
         )
 
 

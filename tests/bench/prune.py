@@ -1,9 +1,12 @@
-"""Pruning nine tenths of a ledger's holds, and erasing half of its budgets: alone, and beside traffic."""
+"""Pruning nine tenths of a ledger's holds, and erasing half of its budgets, with traffic beside it now and then."""
 
-import os
+import math
+import re
+import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -15,12 +18,17 @@ from support.limits import sync
 
 from bench.loads import CAP, COST, ESTIMATE, on_threads, product_pair, tenant_names
 from holdkeeper import Ledger
+from holdkeeper.audit.chain import seal
 from holdkeeper.local import LocalPostgres
 from holdkeeper.testing import set_clock
 
 _HOLDS_PER_BUDGET = 20
 _CALLERS = 8
 _CHUNK = 2000
+_PAUSE_TURNS = 5  # between two turns of traffic. Without pauses, the time would be mostly that of sharing processors.
+_MOST_CHECKED_WHOLE = 500_000  # holds; checking more before they are pruned would take longer than all the rest
+# The defaults suit a small database. This one has gigabytes, and would spend its time on PostgreSQL's checkpoints.
+_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 
 # The rows that a reserve and a settle would write, but for the totals. Calls would take several times as long.
 _ADD_HOLDS = """
@@ -59,38 +67,31 @@ class Figures:
     memory_mb: float
     archive_mb: float
     traffic_ratio: float
-    verify_seconds: tuple  # before and after
+    verify_seconds: tuple  # before, or None, and after
     check_seconds: tuple
 
 
 def measure(holds, turn_seconds):
     budgets = max(holds // _HOLDS_PER_BUDGET, 2)
-    with LocalPostgres() as server, tempfile.TemporaryDirectory() as scratch:
-        url, folder = migrated(server.create_database()), Path(scratch, "alone")
+    with LocalPostgres(settings=_SETTINGS) as server, tempfile.TemporaryDirectory() as folder:
+        url = migrated(server.create_database())
         _fill(url, holds, budgets)
-        busy_url = server.create_database(url)
-        ratio = _traffic_ratio(busy_url, Path(scratch, "busy"), tenant_names(min(budgets // 2, 50)), turn_seconds)
-        server.drop_database(busy_url)
-
-        before = _timed(url, "audit", "verify"), _timed(url, "check")
-        started = time.perf_counter()
-        with _pruning(url, folder) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        assert status == 0
-        assert sql(url, "SELECT count(*) FROM holdkeeper.hold") == [(holds // 10,)]
+        before = _verify_and_check(url) if holds <= _MOST_CHECKED_WHOLE else (None, None)
+        seconds, memory_mb, ratio = _prune(url, folder, tenant_names(min(budgets // 2, 50)), turn_seconds)
+        assert sql(url, "SELECT count(*) FROM holdkeeper.hold WHERE created_at < now() - interval '1 day'") == [
+            (holds // 10,)
+        ]
         assert sql(url, "SELECT count(*) FROM holdkeeper.budget") == [(budgets // 2 + 1,)]
         sql(url, "VACUUM ANALYZE")
-        after = _timed(url, "audit", "verify"), _timed(url, "check")
-        archive_mb = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-        memory_mb = usage.ru_maxrss * 1024 / 1e6
+        after = _verify_and_check(url)
+        archive_mb = sum(path.stat().st_size for path in Path(folder).iterdir()) / 1e6
         return Figures(budgets, seconds, memory_mb, archive_mb, ratio, *zip(before, after, strict=True))
 
 
 def _fill(url, holds, budgets):
     """The old holds take 90 days. Then half of the budgets are deleted, and the others have the recent holds."""
     now, names = datetime.now(UTC), tenant_names(budgets)
-    with Ledger(url) as ledger, psycopg.connect(url, autocommit=True) as connection:
+    with Ledger(url, timeout=120) as ledger, psycopg.connect(url, autocommit=True) as connection:
 
         def configure(days_ago, names, settings):
             set_clock(ledger, now - timedelta(days_ago))
@@ -99,11 +100,14 @@ def _fill(url, holds, budgets):
 
         def add_holds(days_ago, days, count, budgets):
             given = {"start": now - timedelta(days_ago), "gap": timedelta(days) / count, "budgets": budgets}
-            for first in range(0, count, _CHUNK):
-                chunk = {"first": first, "last": min(first + _CHUNK, count) - 1, "estimate": ESTIMATE, "cost": COST}
-                connection.execute(_ADD_HOLDS, given | chunk)
-                while connection.execute("SELECT more FROM holdkeeper.seal()").fetchone()[0]:
-                    pass
+            with ThreadPoolExecutor(1) as sealer:  # which seals one chunk while the next is added
+                sealing = sealer.submit(seal, ledger._database)
+                for first in range(0, count, _CHUNK):
+                    chunk = {"first": first, "last": min(first + _CHUNK, count) - 1, "estimate": ESTIMATE, "cost": COST}
+                    connection.execute(_ADD_HOLDS, given | chunk)
+                    sealing.result()
+                    sealing = sealer.submit(seal, ledger._database)
+                sealing.result()
 
         configure(131, ["company"], {"cap": CAP})
         configure(131, names, {"cap": CAP, "also": ["company"]})
@@ -115,29 +119,40 @@ def _fill(url, holds, budgets):
         connection.execute("VACUUM ANALYZE")
 
 
-def _pruning(url, folder):
+def _verify_and_check(url):
+    """The seconds of each."""
+
+    def timed(*command):
+        started = time.perf_counter()
+        holdkeeper(url, *command, fresh=True)
+        return time.perf_counter() - started
+
+    return timed("audit", "verify"), timed("check")
+
+
+def _prune(url, folder, tenants, turn_seconds):
+    """The command's seconds and its peak memory, and the rate of traffic beside it over that before it."""
     command = [BIN / "holdkeeper", "prune", "--keep", "35d", "--archive", folder, "--apply"]
-    return subprocess.Popen(command, env=environment(url), stdout=subprocess.DEVNULL)
-
-
-def _timed(url, *command):
-    started = time.perf_counter()
-    holdkeeper(url, *command, fresh=True)
-    return time.perf_counter() - started
-
-
-def _traffic_ratio(url, folder, tenants, turn_seconds):
-    """Reserves and settles a second during the whole run, over those before it. A daemon seals meanwhile."""
-    with Ledger(url) as ledger, Daemon(url) as daemon:
+    with Ledger(url, timeout=120) as ledger, Daemon(url) as daemon, ThreadPoolExecutor(1) as thread:
 
         def turn():
             return on_threads(product_pair(ledger), _CALLERS, tenants, turn_seconds).per_second
 
         daemon.wait_for("expiry_tick_complete")
-        alone, beside = [turn() for _ in range(3)][1:], []
-        with _pruning(url, folder) as process:
-            while process.poll() is None:
+        alone, beside = [turn() for _ in range(4)][1:], []
+        with subprocess.Popen(command, env=environment(url), stdout=subprocess.DEVNULL) as process:
+            watching = thread.submit(_seconds_and_peak_mb, process)
+            while not wait([watching], turn_seconds * (_PAUSE_TURNS if beside else 1)).done:
                 beside.append(turn())
         assert process.returncode == 0
-    beside = beside[:-1] or beside  # the last turn outlasts it
-    return sum(beside) / len(beside) / (sum(alone) / len(alone))
+    return *watching.result(), statistics.mean(beside or [math.nan]) / statistics.mean(alone)
+
+
+def _seconds_and_peak_mb(process):
+    """It asks /proc, since the peak that `wait4` gives is at least that of the process that started this one."""
+    started, peak_kb = time.perf_counter(), 0
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak_kb = int(found[1])
+        time.sleep(0.05)
+    return time.perf_counter() - started, peak_kb * 1024 / 1e6
