@@ -5,6 +5,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 from uuid import uuid4
 
 import anthropic
@@ -12,7 +13,9 @@ import openai
 import pytest
 from support import sql, wait_until
 from support.litellm_proxy import Caller, read_until, running_proxy
-from support.provider import Reply, Usage
+from support.provider import Provider, Reply, Usage
+
+from holdkeeper.local.folder import HOST
 
 pytestmark = pytest.mark.xdist_group("litellm")
 
@@ -26,11 +29,13 @@ TRANSLATED = [("chat", "claude"), ("responses", "claude"), ("messages", "gpt")]
 WHOLE_AND_STREAMED = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-def entry(name, model, info=None, **params):
-    return {"model_name": name, "litellm_params": {"model": model, **params}, "model_info": info or {}}
+def config(other_mock, provider):
+    def entry(name, model, info=None, **params):
+        # Some routes ignore the environment's address, and without this would try the provider's real one.
+        api_base = provider.url if model.startswith("anthropic/") else provider.openai_url
+        params = {"model": model, "api_base": api_base, "api_key": "mock"} | params
+        return {"model_name": name, "litellm_params": params, "model_info": info or {}}
 
-
-def config(provider):
     return {
         "model_list": [
             entry("gpt", "openai/our-gpt", {"id": "gpt-id", "supports_native_streaming": True}, **PRICES),
@@ -46,7 +51,10 @@ def config(provider):
             entry("half-priced", "openai/our-half-priced", input_cost_per_token=0.001),
             entry("local-1", "openai/our-local"),
             entry("local-priced", "openai/our-local-priced", **PRICES),
-            entry("any/*", "openai/*", api_base=provider.openai_url),
+            entry("any/*", "openai/*"),
+            entry("astray", "openai/our-astray", **PRICES, api_base=other_mock.openai_url),
+            entry("astray-by-name", "openai/our-astray", **PRICES, api_base=other_mock.url.replace(HOST, "localhost")),
+            entry("claude-*", "anthropic/claude-*"),
         ],
         "router_settings": {"num_retries": 0, "fallbacks": [{"flaky": ["dear"]}]},
         "litellm_settings": {
@@ -61,12 +69,19 @@ def config(provider):
 
 
 @pytest.fixture(scope="module")
-def proxy(postgres, fresh_template, tmp_path_factory):
+def other_mock():
+    """Stands for the rest of the world, which the proxy must not reach."""
+    with Provider() as mock:
+        yield mock
+
+
+@pytest.fixture(scope="module")
+def proxy(postgres, fresh_template, tmp_path_factory, other_mock):
     env = {
         "HOLDKEEPER_LITELLM_BUDGETS": "user:{user_id},team:{team_id},key:{key},customer:{end_user},model:{model}",
         "HOLDKEEPER_LITELLM_UNMETERED": "local-*, /listed, /v1/images/*",
     }
-    with running_proxy(postgres, fresh_template, tmp_path_factory, config, env, workers=2) as proxy:
+    with running_proxy(postgres, fresh_template, tmp_path_factory, partial(config, other_mock), env, 2) as proxy:
         for prefix in ("user:", "team:", "key:", "customer:", "model:"):
             proxy.ledger.set_default(prefix, cap=1_000_000)
         yield proxy
@@ -89,6 +104,12 @@ def caller(proxy):
 
 def message(response):
     return response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("model", ["astray", "astray-by-name"])
+def test_the_tests_proxy_reaches_no_other_address_whatever_its_config_says(caller, proxy, other_mock, model):
+    assert caller.call("chat", model, expect=None).is_error
+    assert proxy.take_strays() and not other_mock.requests
 
 
 @WHOLE_AND_STREAMED

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,24 +18,13 @@ import yaml
 from holdkeeper import Ledger
 from holdkeeper.local.folder import HOST, free_port
 from support.books import problems
-from support.commands import environment
 from support.databases import sql
-from support.provider import Provider
+from support.provider import Provider, Reply
 from support.proxy import Proxy
 from support.waiting import wait_until
 
 LITELLM = Path(f"{sys.prefix}-litellm/bin/litellm")
-
-# Without a database of its own, LiteLLM has no keys. These are "USER/TEAM", and either may be empty.
-AUTH = """
-from litellm.proxy._types import ProxyException, UserAPIKeyAuth
-
-async def authenticate(request, api_key):
-    if "/" not in api_key:
-        raise ProxyException("No such key.", "auth_error", None, 401)
-    user, team = api_key.split("/")
-    return UserAPIKeyAuth(api_key=api_key, user_id=user or None, team_id=team or None)
-"""
+SITE = Path(__file__).with_name("litellm_site")
 OFFLINE = {
     **{f"LITELLM_LOCAL_{name}": "True" for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS")},
     **{f"LITELLM_LOCAL_{name}": "True" for name in ("AUTOROUTER_PRESETS", "POLICY_TEMPLATES")},
@@ -58,47 +48,71 @@ def running_proxy(postgres, template, tmp_path_factory, config_for, env, workers
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"{LITELLM} is missing: `make test` installs it")
     url, folder = postgres.create_database(template), tmp_path_factory.mktemp("litellm")
-    with Provider() as provider, Proxy(url) as network, Ledger(url, timeout=60) as ledger:
-        proxy = LiteLlmProxy(url, ledger, network, provider)
+    with Provider() as provider, Provider() as trap, Proxy(url) as network, Ledger(url, timeout=60) as ledger:
+        proxy = LiteLlmProxy(url, ledger, network, provider, trap, folder)
         with proxy.http:
-            proxy.start(config_for(provider), folder, env, workers)
+            proxy.start(config_for(provider), env, workers)
             try:
                 proxy.wait_for_log("Application startup complete", workers)
                 wait_until(proxy.is_listening)
                 yield proxy
             finally:
                 proxy.kill()
+    assert not proxy.take_strays()
     assert not problems(url)
     postgres.drop_database(url)
 
 
 class LiteLlmProxy:
-    def __init__(self, url, ledger, network, provider):
-        """`network` stands between the proxy and the database at `url`."""
+    def __init__(self, url, ledger, network, provider, trap, folder):
+        """`network` stands between the proxy and the database at `url`. `trap` refuses what is meant for other hosts."""
         self.url, self.ledger, self.network, self.provider, self.port = url, ledger, network, provider, free_port()
+        self.trap, self.folder, self.log, self.strays = trap, folder, folder / "log", folder / "strays"
         self.http = httpx2.Client(base_url=f"http://{HOST}:{self.port}", trust_env=False, timeout=90)
+        trap.default = Reply(status=403)
+        self.strays.touch()
 
-    def start(self, config, folder, env, workers):
+    def start(self, config, env, workers):
         config.setdefault("general_settings", {}).update(custom_auth="auth.authenticate", master_key=f"sk-{uuid4()}")
         config["litellm_settings"]["disable_hf_tokenizer_download"] = True
-        (folder / "config.yaml").write_text(yaml.safe_dump(config))
-        (folder / "auth.py").write_text(AUTH)
-        self.log, provider = folder / "log", self.provider
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
+        shutil.copytree(SITE, self.folder, dirs_exist_ok=True)
         # Gunicorn forks its workers, which spares each its own slow import of LiteLLM.
         options = ["--run_gunicorn", "--num_workers", str(workers)] if workers > 1 else []
-        mock = {"OPENAI_API_BASE": provider.openai_url, "OPENAI_BASE_URL": provider.openai_url}
-        mock |= {"ANTHROPIC_API_BASE": provider.url, "OPENAI_API_KEY": "mock", "ANTHROPIC_API_KEY": "mock"}
-        # Whatever else it might ask for ends at the mock too.
-        mock |= {"https_proxy": provider.url, "no_proxy": HOST, "AIOHTTP_TRUST_ENV": "True"}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [LITELLM, "--config", "config.yaml", "--host", HOST, "--port", str(self.port), *options],
-                env=environment(None, OFFLINE | mock | {"HOLDKEEPER_DATABASE_URL": self.network.url} | env),
-                cwd=folder,
+                env=self._environment() | env,
+                cwd=self.folder,
                 stdout=log,
                 stderr=log,
                 process_group=0,
             )
+
+    def _environment(self):
+        """It has none of a developer's keys. Native code obeys the proxy variables; `sitecustomize` checks the rest."""
+        ports = (self.provider.server_port, self.trap.server_port, self.network.port)
+        return OFFLINE | {
+            "PATH": os.defpath,
+            "HOME": str(self.folder),
+            "HOLDKEEPER_DATABASE_URL": self.network.url,
+            **dict.fromkeys(["OPENAI_API_BASE", "OPENAI_BASE_URL"], self.provider.openai_url),
+            "ANTHROPIC_API_BASE": self.provider.url,
+            **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], "mock"),
+            **dict.fromkeys(["http_proxy", "https_proxy", "all_proxy"], self.trap.url),
+            "no_proxy": HOST,
+            "AIOHTTP_TRUST_ENV": "True",
+            "PYTHONPATH": str(self.folder),
+            "TEST_ALLOWED_PORTS": " ".join(map(str, ports)),
+            "TEST_STRAYS_FILE": str(self.strays),
+        }
+
+    def take_strays(self):
+        """The other addresses that it has tried since the last call, all in vain."""
+        strays = self.strays.read_text().splitlines() + [request.path for request in self.trap.requests]
+        self.strays.write_text("")
+        self.trap.requests.clear()
+        return strays
 
     @contextmanager
     def outage(self):
@@ -136,10 +150,11 @@ class Caller:
 
     @classmethod
     def for_one_test(cls, proxy):
-        """A fixture's body. The test must leave no hold open."""
+        """A fixture's body. The test must leave no hold open, and send the proxy to no other address."""
         caller = cls(proxy)
         yield caller
         proxy.provider.reset()
+        assert not proxy.take_strays()
         caller.charges()
 
     def request(self, kind, model, headers=None, **fields):

@@ -160,7 +160,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(provider_formats.WHOLE[request.kind](request.json, reply))
 
-    do_GET = do_DELETE = do_POST
+    do_GET = do_DELETE = do_CONNECT = do_POST
 
     def _read_body(self):
         if self.headers.get("transfer-encoding") != "chunked":
