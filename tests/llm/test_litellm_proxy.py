@@ -123,6 +123,34 @@ def test_each_route_has_one_hold_and_settles_at_the_operators_prices(caller, pro
     assert set(also) == {caller.team, f"key:{hashlib.sha256(caller.key.encode()).hexdigest()}", f"model:{model}"}
 
 
+def test_what_claude_code_sends_goes_through(caller, proxy, provider, ledger):
+    end_user = json.dumps({"device_id": "d" * 64, "account_uuid": str(uuid4()), "session_id": str(uuid4())})
+    fields = {
+        "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+        "tools": [{"name": "Bash", "input_schema": {"type": "object"}}],
+        "thinking": {"type": "enabled", "budget_tokens": 31_999},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "metadata": {"user_id": end_user},
+    }
+    caller.call("/v1/messages?beta=true", "claude-sonnet-4-5", stream=True, max_tokens=32_000, **fields)
+    provider.script(Reply(body={"input_tokens": 3}))
+    assert caller.call("/v1/messages/count_tokens", "claude", max_tokens=None).json()["input_tokens"] == 3
+    assert proxy.http.get("/v1/models", headers={"authorization": f"Bearer {caller.key}"}).is_success
+    assert caller.charges() == [Decimal("0.000105")] == [ledger.balance(f"customer:{end_user}").spent]
+
+
+def test_extra_body_can_carry_metadata(caller):
+    caller.call("chat", "gpt", extra_body={"metadata": {"team": "a"}})
+    assert caller.charges() == [COST]
+
+
+def test_the_calls_of_an_emulated_file_search_count_under_the_models_one_name(caller):
+    search = {"tools": [{"type": "file_search", "vector_store_ids": []}], "max_tool_calls": 1, "drop_params": True}
+    caller.call("responses", "claude-sonnet-4-5", **search)
+    assert caller.charges() == [0, Decimal("0.000105")]
+    assert caller.holds("metadata") == [({"model": "anthropic/claude-sonnet-4-5"},)] * 2
+
+
 def test_embeddings_are_charged(caller):
     caller.call("embeddings", "embedder")
     assert caller.charges() == [Decimal("0.01")]
@@ -380,6 +408,7 @@ def test_a_free_or_listed_model_takes_no_hold_unless_it_has_a_price(caller):
         "/queue/chat/completions",
         "/v1/threads/thread_1/runs",
         "/v1/rag/query",
+        "/usage/ai/chat",
     ],
 )
 def test_another_route_that_may_cost_money_is_refused(caller, provider, path):
@@ -447,6 +476,7 @@ def test_a_model_that_is_called_by_its_id_counts_under_its_name(caller):
         {"cache_hit": True},
         {"response_cost": 0},
         {"has_dispatched_final_stream_success": True},
+        {"standard_callback_dynamic_params": True},
         {"additional_drop_params": ["max_tokens"]},
         {"extra_body": {"model": "our-dear"}},
         {"extra_body": {"stream_options": {"include_usage": False}}},

@@ -1,6 +1,11 @@
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
 import pytest
 
-from holdkeeper import InvalidInput
+from holdkeeper import HoldkeeperError, InvalidInput
+from holdkeeper.llm import litellm
 from holdkeeper.llm.litellm.settings import BUDGETS, DEADLINE, Settings
 
 
@@ -24,6 +29,7 @@ def test_litellms_own_database_is_never_used(monkeypatch):
         (BUDGETS, "user:{user_id.__class__}", "braces must enclose"),
         (BUDGETS, "user:{user_id},", "empty name"),
         (BUDGETS, "team:{team_id}, {end_user}", "give it a prefix"),
+        (BUDGETS, "{model}", "give it a prefix"),
         (DEADLINE, "soon", "not a duration"),
         (DEADLINE, "0", "more than 0"),
     ],
@@ -32,6 +38,15 @@ def test_a_bad_setting_is_named(monkeypatch, name, value, cure):
     monkeypatch.setenv(name, value)
     with pytest.raises(InvalidInput, match=f"{name} .*{cure}"):
         Settings.from_environment()
+
+
+@pytest.mark.parametrize("missing", ["async_pre_call_deployment_hook", "litellm.constants"])
+def test_a_litellm_that_lacks_a_callback_or_a_module_stops_the_proxy(missing):
+    modules = ["", ".constants", ".types.utils", ".proxy", ".litellm_core_utils.litellm_logging"]
+    stand_ins = {f"litellm{name}": MagicMock() for name in [*modules, ".litellm_core_utils.logging_worker"]}
+    stand_ins["litellm.integrations.custom_logger"] = SimpleNamespace(CustomLogger=type("CustomLogger", (), {}))
+    with patch.dict(sys.modules, stand_ins | {missing: None}), pytest.raises(HoldkeeperError, match=missing):
+        _ = litellm.hook
 
 
 def test_a_name_needs_all_its_values_and_comes_once(monkeypatch):

@@ -65,7 +65,7 @@ def running_proxy(postgres, template, tmp_path_factory, config_for, env, workers
 
 class LiteLlmProxy:
     def __init__(self, url, ledger, network, provider, trap, folder):
-        """`network` stands between the proxy and the database at `url`. `trap` refuses what is meant for other hosts."""
+        """`network` stands between the proxy and the database at `url`. `trap` refuses requests for other hosts."""
         self.url, self.ledger, self.network, self.provider, self.port = url, ledger, network, provider, free_port()
         self.trap, self.folder, self.log, self.strays = trap, folder, folder / "log", folder / "strays"
         self.http = httpx2.Client(base_url=f"http://{HOST}:{self.port}", trust_env=False, timeout=90)
@@ -74,6 +74,7 @@ class LiteLlmProxy:
 
     def start(self, config, env, workers):
         config.setdefault("general_settings", {}).update(custom_auth="auth.authenticate", master_key=f"sk-{uuid4()}")
+        config["general_settings"]["disable_model_info_refresh"] = True
         config["litellm_settings"]["disable_hf_tokenizer_download"] = True
         (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
         shutil.copytree(SITE, self.folder, dirs_exist_ok=True)

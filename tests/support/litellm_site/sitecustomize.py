@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import uvloop
 
@@ -10,7 +11,7 @@ HOST, PORTS = "127.0.0.1", os.environ["TEST_ALLOWED_PORTS"].split()
 
 def check(host, port=None):
     if host not in (HOST, HOST.encode()) or (port is not None and str(port) not in PORTS):
-        with open(os.environ["TEST_STRAYS_FILE"], "a") as strays:
+        with Path(os.environ["TEST_STRAYS_FILE"]).open("a") as strays:
             print(f"{host}:{port}", file=strays)
         raise ConnectionRefusedError(f"{host}:{port} is none of the tests' servers")
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from holdkeeper.client.blocks import AsyncHoldBlock
-from holdkeeper.llm.bounds import Bounds
+from holdkeeper.llm.bounds import Bounds, Json, Kind
 from holdkeeper.llm.framing import Framer, data_of, parse
 from holdkeeper.llm.litellm.deployment import Deployment, amount_of
 from holdkeeper.llm.streams import output_bytes, tokens_in
@@ -18,9 +18,11 @@ _REPORT_SECONDS = 2
 
 
 class Attempt:
-    def __init__(self, hold: AsyncHoldBlock, deployment: Deployment, bounds: Bounds) -> None:
+    def __init__(self, hold: AsyncHoldBlock, deployment: Deployment, bounds: Bounds, record: Json) -> None:
+        """`record` is what LiteLLM will log of the request. Its attempts share it."""
         self.raw_reply: object = None  # as the provider sent it
         self._hold, self._deployment, self._input_tokens = hold, deployment, bounds.typical_tokens
+        self._record, self._earlier_http_response = record, record.get("httpx_response")
         self._framer = Framer(is_stream=True)
         self._text_bytes = 0
         self._prices: tuple[Decimal, Decimal] | None = None  # of the input and of one output token, once it streams
@@ -35,30 +37,31 @@ class Attempt:
                 self._deployment.cost(self._input_tokens, 0),
                 self._deployment.output_price(self._input_tokens),
             )
-        if isinstance(chunk, bytes):  # LiteLLM passes on the messages API's events unparsed
-            self._text_bytes += sum(output_bytes(parse(data_of(event))) for event in self._framer.feed(chunk))
-        else:
-            self._text_bytes += output_bytes(_parsed(chunk))
+        events = self._framer.feed(chunk) if isinstance(chunk, bytes) else [chunk]  # the messages API's are unparsed
+        self._text_bytes += sum(output_bytes(_parsed(event)) for event in events)
         input_cost, output_price = self._prices
         self._hold.note(input_cost + output_price * tokens_in(self._text_bytes))
 
     async def settle(self, litellm_cost: object, reply: object) -> None:
         """Charge LiteLLM's cost. Where it has none, or the usage has an impossible 0, an estimate takes its place."""
-        cost, parsed = amount_of(litellm_cost), _parsed(reply)
+        cost, parsed = amount_of(litellm_cost), _parsed(reply) or self._whole_reply()
         usage = parsed["usage"] if isinstance(parsed.get("usage"), dict) else {}
-        counts = counts_of("chat" if "prompt_tokens" in usage else self._deployment.kind, usage)
+        counts = counts_of(self._format_of(usage), usage)
         read, written = total(counts, INPUTS), total(counts, OUTPUTS)
         text_tokens = tokens_in(self._text_bytes or output_bytes(parsed))
         if not cost or not read or (text_tokens and not written):
-            cost = max(cost, self._deployment.cost(read or self._input_tokens, written or text_tokens))
+            cache_writes = counts["cache_write"] + counts["cache_write_1h"]
+            cache = {"cached_tokens": counts["cache_read"], "cache_creation_tokens": cache_writes}
+            tokens = (read or self._input_tokens, written or text_tokens)
+            cost = max(cost, self._deployment.cost(*tokens, prompt_tokens_details=cache))
         await self.end(cost)
 
-    async def fail(self, litellm_cost: object = None) -> None:
-        """An answer that LiteLLM itself rejected, as for not matching a JSON schema, is still paid for."""
-        if _parsed(self.raw_reply).get("usage"):
-            await self.settle(litellm_cost, self.raw_reply)
+    async def end_unreported(self, partial_cost: object = None) -> None:
+        """For a call that failed, or whose cost LiteLLM does not report. A whole answer is paid for even so."""
+        if (reply := self._whole_reply()).get("usage"):
+            await self.settle(partial_cost, reply)
         else:
-            await self.end(amount_of(litellm_cost) or None)
+            await self.end(amount_of(partial_cost) or None)
 
     async def end(self, cost: Decimal | None = None) -> None:
         """Without a cost, it charges what has flowed, and a later cost still replaces that."""
@@ -72,14 +75,28 @@ class Attempt:
 
         async def end_soon() -> None:
             await asyncio.sleep(_REPORT_SECONDS)
-            await self.end()
+            await self.end_unreported()
 
-        self._ending = asyncio.create_task(end_soon())
+        if not self._is_settled:
+            self._ending = asyncio.create_task(end_soon())
+
+    def _format_of(self, usage: Json) -> Kind:
+        """A reply that LiteLLM has not translated is in the provider's format, whatever the route."""
+        if "prompt_tokens" in usage or "input_tokens_details" in usage:
+            return "chat"
+        return "messages" if "cache_read_input_tokens" in usage else self._deployment.kind
+
+    def _whole_reply(self) -> dict[str, Any]:
+        """On the messages API, LiteLLM shows the provider's reply to no callback until the request is over."""
+        if (response := self._record.get("httpx_response")) is not self._earlier_http_response:
+            with suppress(Exception):  # a stream has no `text`
+                return _parsed(response.text)  # type: ignore[union-attr]
+        return _parsed(self.raw_reply)
 
 
 def _parsed(reply: Any) -> dict[str, Any]:
     with suppress(Exception):  # metering must not break an answer, whatever its shape
-        if isinstance(reply, str):
-            reply = parse(data_of(reply.encode()))
+        if isinstance(reply, str | bytes):
+            reply = parse(data_of(reply.encode() if isinstance(reply, str) else reply))
         return dict(reply if isinstance(reply, dict) else reply.model_dump(mode="json", warnings=False))
     return {}

@@ -1,7 +1,6 @@
 """The model that LiteLLM has chosen for one attempt, and what LiteLLM would charge for it."""
 
 from contextlib import suppress
-from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -11,11 +10,6 @@ from litellm.litellm_core_utils.litellm_logging import use_custom_pricing_for_mo
 
 from holdkeeper.llm.bounds import Bounds, Json, Kind, bounds_of
 
-_LIMITS = {
-    "chat": ("max_tokens", "max_completion_tokens"),
-    "responses": ("max_output_tokens",),
-    "messages": ("max_tokens",),
-}
 _SAMPLE_TOKENS = 1_000
 
 
@@ -33,10 +27,13 @@ class Deployment:
 
     @property
     def name(self) -> str:
-        """The entry's `model_name`, however the client reached it. For a wildcard, or no entry, it is the model."""
+        """The entry's `model_name`, however the client reached it. For a wildcard, the provider and model."""
         metadata = self._request.get("metadata" if self.kind in ("chat", "embeddings") else "litellm_metadata")
         name = metadata.get("deployment_model_name") if metadata and self._info else None
-        return str(name if name and "*" not in name else self._request["model"])
+        if name and "*" not in name:
+            return str(name)
+        model, provider = str(self._request["model"]), self._request.get("custom_llm_provider")
+        return f"{provider}/{model.removeprefix(f'{provider}/')}" if provider else model
 
     @property
     def is_free(self) -> bool:
@@ -50,11 +47,7 @@ class Deployment:
 
     def bounds(self) -> Bounds:
         sent = {**self._request, "fallbacks": None}  # each of LiteLLM's own fallbacks gets its own hold
-        sent |= self._request.get("extra_body") or {}
-        bounds = bounds_of(self.kind, sent)
-        # LiteLLM may drop a limit that has another API's name, or is 0.
-        has_limit = self.kind == "embeddings" or any(sent.get(name) for name in _LIMITS[self.kind])
-        return bounds if has_limit else replace(bounds, output_limit=None)
+        return bounds_of(self.kind, sent | (self._request.get("extra_body") or {}))
 
     def worst_case(self, bounds: Bounds) -> Decimal:
         """With every token of the dearest kind that it could be."""

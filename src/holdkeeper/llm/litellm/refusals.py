@@ -29,6 +29,7 @@ _OPERATORS_FIELDS = frozenset(
         # LiteLLM copies a request's unknown fields into the record from which it works out and reports the cost.
         *("cache_hit", "response_cost", "additional_response_cost", "combined_usage_object", "litellm_params"),
         *("async_complete_streaming_response", "has_dispatched_final_stream_success", "has_logged_async_success"),
+        "standard_callback_dynamic_params",
     }
 )
 # Only some providers lay `extra_body` over the request, so it may add fields, but none of these, and replace none.
@@ -62,7 +63,8 @@ def refuse_overrides(request: Json) -> None:
     if not isinstance(extra_body, Mapping):
         raise Refusal("`extra_body` must be an object.", 400)
     found = sorted(_OPERATORS_FIELDS.intersection(request))
-    found += [f"extra_body.{name}" for name in extra_body if name in request or name in _TOP_LEVEL_FIELDS]
+    taken = {*request, *_TOP_LEVEL_FIELDS} - {"metadata"}  # which LiteLLM adds to every request
+    found += [f"extra_body.{name}" for name in extra_body if name in taken]
     if found:
         raise Refusal(f"A metered request cannot set `{found[0]}`; leave it out.", 400)
     if not isinstance(request.get("stream"), bool | None):  # LiteLLM would stream, but not ask for the usage

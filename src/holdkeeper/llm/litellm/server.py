@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from contextlib import suppress
+from importlib.metadata import version
 
+from litellm.integrations.custom_logger import CustomLogger
 from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
 from litellm.proxy import proxy_server
 from starlette.requests import Request
@@ -11,6 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from holdkeeper.errors import Unavailable
+from holdkeeper.llm.litellm import TESTED_VERSION
 from holdkeeper.llm.litellm.callbacks import Hook
 from holdkeeper.llm.litellm.refusals import route_refusal
 from holdkeeper.llm.litellm.settings import Settings
@@ -21,12 +24,20 @@ _ROUTES_WITHOUT_HOOKS = (
     "/queue/chat/completions",
     *("/threads/{thread_id}/runs", "/v1/threads/{thread_id}/runs"),
     *("/rag/ingest", "/v1/rag/ingest", "/rag/query", "/v1/rag/query"),
+    "/usage/ai/chat",
 )
 _LAST_REPORTS_SECONDS = 10
 
 
 def install() -> Hook:
     settings = Settings.from_environment()
+    # A callback that LiteLLM does not know would never be made, and calls would go unmetered.
+    if unknown := [name for name in vars(Hook) if name.startswith("async_") and not hasattr(CustomLogger, name)]:
+        raise ImportError(f"it has no {', '.join(unknown)}")
+    if not (installed := version("litellm")).startswith(f"{TESTED_VERSION}."):
+        _log.warning(
+            "The hook is tested with LiteLLM %s, not %s. Check that calls are charged.", TESTED_VERSION, installed
+        )
     hook = Hook(settings)
     for path in _ROUTES_WITHOUT_HOOKS:
         if not settings.lets_through(path):

@@ -54,9 +54,9 @@ def _checked(template: str) -> str:
         raise InvalidInput(
             f"{BUDGETS} has the name {template!r}; its braces must enclose user_id, team_id, key, end_user or model."
         )
-    if template.startswith("{end_user}"):
+    if template.startswith(("{end_user}", "{model}")):
         raise InvalidInput(
             f"{BUDGETS} has the name {template!r}, with which a client could name any budget; give it a prefix, "
-            "as in customer:{end_user}."
+            "as in customer:{end_user} or model:{model}."
         )
     return template
