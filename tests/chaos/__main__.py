@@ -19,7 +19,7 @@ def parse(arguments):
     parser.add_argument("--minutes", type=float, help="run at least this long (default: 2, if there is no minimum)")
     parser.add_argument("--faults", type=int, default=0, help="run until this many faults have landed")
     parser.add_argument("--calls", type=int, default=0, help="run until this many calls are made")
-    parser.add_argument("--calm", type=float, default=CALM_SECONDS, help="the seconds between two storms")
+    parser.add_argument("--calm", type=float, default=CALM_SECONDS, help="the least seconds between two storms")
     parser.add_argument("--light", action="store_true", help="a few unhurried callers")
     parser.add_argument("--break", dest="broken", choices=BREAKS, help="break the product; the audit should fail")
     parser.add_argument("--folder", type=Path, help="keep the journals and logs in a new folder under this one")

@@ -15,6 +15,7 @@ class Break(NamedTuple):
     faults: tuple[str, ...] = ()  # what it takes to show
     needs_daemons: bool = False
     needs_http_servers: bool = False
+    needs_a_prune: bool = False
 
 
 def _trigger(event, when, action):
@@ -45,6 +46,15 @@ _COPY_EVENT = (
 _SKIP_FLUSH = """
     SELECT 'holdkeeper.flush(integer)'::regprocedure;
     CREATE OR REPLACE FUNCTION holdkeeper.flush(sender integer) RETURNS boolean LANGUAGE sql AS 'SELECT true'"""
+_PRUNING_STEP = "INSERT ON holdkeeper.checkpoint"
+_DELETE_A_HOLD = """
+    DELETE FROM holdkeeper.hold
+    WHERE id = (SELECT id FROM holdkeeper.hold WHERE state <> 'held' ORDER BY created_at DESC LIMIT 1)"""
+_FORGET_SPEND = "UPDATE holdkeeper.budget SET spent = 0 WHERE prepaid"
+_CUT_EVERYTHING = """
+    SELECT 'holdkeeper.choose_cut(timestamptz)'::regprocedure;
+    CREATE OR REPLACE FUNCTION holdkeeper.choose_cut(before timestamptz, OUT old_seq bigint, OUT cut_seq bigint)
+    LANGUAGE sql AS 'SELECT seq, seq FROM holdkeeper.chain_head'"""
 
 BREAKS = {
     "open-holds-ignored": Break("1", _trigger(_BUDGET_UPDATE, "NEW.held > 0", "NEW.held := 0")),
@@ -88,4 +98,7 @@ BREAKS = {
         _trigger("INSERT ON holdkeeper.audit_pending", "NEW.actor = 'key:worker'", "NEW.actor := 'key:admin'"),
         needs_http_servers=True,
     ),
+    "hold-not-archived": Break("5", _trigger(_PRUNING_STEP, "true", _DELETE_A_HOLD), needs_a_prune=True),
+    "pruned-spend-forgotten": Break("5", _trigger(_PRUNING_STEP, "true", _FORGET_SPEND), needs_a_prune=True),
+    "recent-records-pruned": Break("pruning", _CUT_EVERYTHING, needs_a_prune=True),
 }

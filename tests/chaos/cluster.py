@@ -1,4 +1,4 @@
-"""The processes of a run: a PostgreSQL, the workers, daemons and HTTP servers, and their proxies."""
+"""The processes of a run: a PostgreSQL, the workers, daemons, HTTP servers and pruner, and their proxies."""
 
 import asyncio
 import itertools
@@ -15,13 +15,13 @@ from random import Random
 from support import Proxy, environment, migrated, sql, wait_until
 from support.servers import make_key
 
-from chaos import policy
+from chaos import limits, policy
 from chaos.breaks import clock_reading
 from chaos.caller import Caller
 from chaos.journal import CLOCK_OFFSET, Journal, true_time
 from chaos.plan import JOB_PREFIX, KEYS, MIDNIGHT, SERVERS_FILE
 from chaos.worker import Shape
-from holdkeeper import Ledger
+from holdkeeper import Ledger, sweep
 from holdkeeper.local import LocalPostgres
 from holdkeeper.local.folder import free_port
 
@@ -30,6 +30,8 @@ SETTINGS = {
     "synchronous_commit": "off",
     "wal_writer_delay": "10s",
     "checkpoint_timeout": "30s",  # keeps recovery short
+    "autovacuum_naptime": "10s",  # each crash resets the counts that it goes by
+    "shared_buffers": "1GB",
     "dynamic_shared_memory_type": "mmap",
 }
 SKEWS_SECONDS = [3600, -3600, 40 * 86400, -40 * 86400, 30, -30]
@@ -44,7 +46,7 @@ LIGHT_LOAD = [Shape("async", 7, 0.1, http_callers=3), Shape("sync", 6, 0.1, on_o
 
 
 class Node:
-    """A worker, a daemon or an HTTP server, through all its lives. Whoever signals it holds its `lock`."""
+    """A worker, a daemon, an HTTP server or the pruner, through all its lives. Whoever signals it holds its `lock`."""
 
     def __init__(self, name, url, folder, command, skews):
         self.lock = threading.Lock()
@@ -56,6 +58,7 @@ class Node:
         life, skew = f"{self._name}.{next(self._lives)}", next(self._skews)
         env = {
             "PYTHONPATH": str(Path(__file__).resolve().parents[1]),
+            "PYTHONDONTWRITEBYTECODE": None,  # or each restart would compile all its imports
             "CHAOS_SKEW_SECONDS": str(skew),
             "PGOPTIONS": f"-c chaos.skew_seconds={skew}",  # read only by a break
         }
@@ -140,7 +143,8 @@ class Cluster:
             Node(f"http{n}", self.worker_proxy.url, folder, _serve_command(port), skews)
             for n, port in enumerate(self._http_ports)
         ]
-        self._nodes = self.daemons + self.http_servers + self.workers
+        self.pruner = Node("pruner", self.daemon_proxy.url, folder, lambda life: ["chaos.pruner", life], skews)
+        self._nodes = [*self.daemons, *self.http_servers, *self.workers, self.pruner]
         for node in self._nodes:
             stack.callback(node.kill)
 
@@ -149,6 +153,11 @@ class Cluster:
         os.environ.pop(CLOCK_OFFSET, None)
         offset = os.environ[CLOCK_OFFSET] = str(round(MIDNIGHT - seconds_to_midnight - true_time()))
         sql(self.url, f"CREATE OR REPLACE FUNCTION public.clock_offset() RETURNS interval RETURN interval '{offset} s'")
+
+    def sweep(self):
+        """In place of the daemons, before any has started."""
+        sweep.run_tick(self._ledger._database)
+        sql(self.url, limits.DELETE_IDLE)
 
     def start_daemons(self):
         for daemon in self.daemons:

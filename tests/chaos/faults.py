@@ -10,7 +10,7 @@ from random import Random
 
 from support import crash, sql
 
-from chaos import paused_client, stories
+from chaos import paused_client, pruner, stories
 from chaos.cluster import await_serving
 from chaos.journal import true_time
 
@@ -25,6 +25,8 @@ STORM = {
     "kill_http_server": 1,
     "stop_http_server": 1,
     "terminate_http_server": 1,
+    "kill_prune": 2,
+    "stop_prune": 1,
     "crash_server": 1,
     "cut_off_worker": 1,
     "drop_connections": 4,
@@ -36,6 +38,7 @@ STORM = {
 }
 # The way of the last settle before each crash in turn. With None, the crash comes in the midst of the work.
 LAST_SETTLES = ["sql", "plain", None, "procedure", None, None]
+MOST_SECONDS_TO_A_STEP = 8
 REQUESTS = [
     '"reserve"',
     '"settle"',
@@ -50,11 +53,11 @@ REQUESTS = [
 
 
 class Faults:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, past=None):
         self.counts = Counter()
         self.outages = []  # of (a time when the server was dead, a later one)
         self.crashes_that_lost_wal = 0
-        self._cluster, self._random = cluster, Random(seed)
+        self._cluster, self._random, self._past = cluster, Random(seed), past
         self._turns = {kind: threading.Lock() for kind in STORM}
 
     def storm(self, kinds):
@@ -116,6 +119,43 @@ class Faults:
         with server.lock:
             await_serving(server)
             yield server
+
+    def kill_prune(self, random):
+        with self._in_mid_prune(random) as node:
+            node.kill()
+            has_landed = _is_pruning(node)
+            node.start()
+        self._cluster.play(self._past.revisit)  # its last step may still be running in the server
+        return has_landed
+
+    def stop_prune(self, random):
+        """Meanwhile, holds change that it has archived. Then it loses the reply to a step, and goes on to its end."""
+        with self._in_mid_prune(random) as node:
+            node.process.send_signal(signal.SIGSTOP)
+            has_landed = _is_pruning(node)
+            self._cluster.play(self._past.revisit)
+            time.sleep(random.uniform(0.1, 1.5))
+            self._cluster.daemon_proxy.lose_reply('"after_seq"')
+            node.process.send_signal(signal.SIGCONT)
+            self._cluster.play(self._past.revisit)
+        return has_landed
+
+    @contextmanager
+    def _in_mid_prune(self, random):
+        """Orders a prune, and gives the pruner at a random moment in one of its steps."""
+        node, phase = self._cluster.pruner, random.choice(["Archiving", "Deleting", "Deleting"])
+        with node.lock:
+            with self._turns["crash_server"]:
+                cut = self._past.next_cut()
+            goal, give_up_at = (
+                node.times_logged(phase) + random.randint(1, 4),
+                time.monotonic() + MOST_SECONDS_TO_A_STEP,
+            )
+            pruner.order(self._cluster.folder, cut)
+            while node.times_logged(phase) < goal and time.monotonic() < give_up_at:
+                time.sleep(0.01)
+            time.sleep(random.uniform(0, 0.05))
+            yield node
 
     def crash_server(self, random):
         """Half of the crashes come right after a settle, when no other commit can have flushed it by chance."""
@@ -199,6 +239,10 @@ def _logs_soon(node, text):
         if node.times_logged(text) > earlier:
             return True
     return False
+
+
+def _is_pruning(node):
+    return node.times_logged(pruner.BEGAN) > node.times_logged(pruner.ENDED)
 
 
 def _kill(node):

@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 
 # A run takes place as a day, a week and a month end.
 MIDNIGHT = datetime(2026, 6, 1, tzinfo=UTC).timestamp()
+DAY_SECONDS = 86400
+LEAST_KEPT_DAYS = 35  # by any prune
 ZONES = ["UTC", "UTC", "Asia/Tokyo", "America/New_York", "Asia/Kathmandu"]
 PERIODS = ["day", "week", "month", "lifetime"]
 
@@ -52,6 +54,7 @@ KEYS = {
     "partner": ("spend", ("key:", "solo:", "model:", *(prefix for prefix in DEFAULTS if prefix.endswith(":")))),
 }
 SERVERS_FILE = "servers.json"  # in the run's folder, with their ports and the keys' secrets
+ARCHIVES = "archives"  # a folder in the run's
 
 
 def _planned(name):

@@ -1,24 +1,29 @@
 """One run: storms and calms until its goals are met, then the audit."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from math import inf
 
 import psycopg
-from support import sql, wait_until
+from support import holdkeeper, sql, wait_until
 
-from chaos import credit, limits, policy, stories
+from chaos import credit, limits, policy, pruner, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
 from chaos.cluster import Cluster
 from chaos.faults import STORM, Faults
 from chaos.journal import true_time
+from chaos.past import Past
+from chaos.plan import ARCHIVES
 
 # A daemon needs 5 s of contact, and up to 5 s more for its next tick.
 CALM_SECONDS = 12
 ROUND_CALLS = 400
 MOST_EXTRA_SECONDS = 200
+SHORTEST_STORM_SECONDS = 10
+FEWEST_CALLS_IN_A_ROUND = 10_000  # under the full load
 # What a run must have seen to mean anything.
 ESSENTIAL = ["expiry", "policy's verdict", "late settle", "refusal for lack of room", "replay", "unknown outcome"]
 ESSENTIAL += ["give-back of an earlier period's charge", "change of zone or period"]
@@ -32,6 +37,8 @@ ESSENTIAL += ["renewal", "rollover", "credit kept over a renewal", "give-back to
 ESSENTIAL += ["credit.low when credit lapsed"]
 ESSENTIAL += ["HTTP call", "change by a key", "HTTP call with no answer: hang-up", "withdrawn reserve"]
 ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
+ESSENTIAL += ["pruned hold", "pruned adjustment", "pruned event", "erased budget", "late call on an old hold"]
+ESSENTIAL += ["open hold kept by pruning"]
 _CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
@@ -67,8 +74,8 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
     """Run until every minimum is met. If the audit then finds too little exercised, go on for a while."""
     with ExitStack() as stack:
         cluster = Cluster(stack, folder, seed, load)
-        injector, count_calls = Faults(cluster, seed), CallCounter(folder)
-        cluster.play(stories.open_budgets)
+        past = Past(cluster, _days_to_prune(minutes, faults, calls, calm))
+        injector, count_calls = Faults(cluster, seed, past), CallCounter(folder)
         evening_job = cluster.play(stories.evening_job)
         cluster.move_clock(seconds_to_midnight=CALM_SECONDS)  # so that it comes during the first storm or calm
         cluster.start_http_servers()
@@ -76,6 +83,7 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
         cluster.await_http_servers()
         started, give_up_at = time.monotonic(), None
         while True:
+            cluster.pruner.start()
             with cluster.working():
                 _await_calls(cluster, count_calls, ROUND_CALLS)
                 while True:
@@ -84,13 +92,18 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
                     cluster.play(credit.after_a_lapse, *lapsing)
                     cluster.play(limits.every_kind_of_change)
                     _calm(cluster, calm)
+                    # With both goals, the calls keep up with the faults, so that storms go on to the end.
+                    while faults and count_calls() < calls * min(injector.counts.total() / faults, 1):
+                        _calm(cluster, 1)
                     sql(cluster.url, limits.DELETE_IDLE)
                     cluster.play(stories.morning_after, *evening_job)
                     seconds, injected, made = time.monotonic() - started, injector.counts.total(), count_calls()
                     print(f"{seconds:5.0f} s: {injected:,} faults, {made:,} calls", flush=True)
                     if seconds >= 60 * minutes and injected >= faults and made >= calls:
                         break
-            report = Report(_audit(cluster, injector, _await_catching_up(cluster)), injector, seconds)
+            cluster.pruner.kill()
+            _prune(cluster, past)
+            report = Report(_audit_and_check(cluster, injector), injector, seconds)
             give_up_at = give_up_at or time.monotonic() + MOST_EXTRA_SECONDS
             if report.findings.violations or not report.gaps or time.monotonic() > give_up_at:
                 return report
@@ -104,6 +117,9 @@ def run_broken(folder, seed, load, name):
         cluster = Cluster(stack, folder, seed, load)
         injector, count_calls = Faults(cluster, seed), CallCounter(folder)
         sql(cluster.url, broken.sql)
+        if broken.needs_a_prune:
+            _prune(cluster, Past(cluster, days=1))
+            return Report(_audit(cluster, injector), injector, seconds=0)
         cluster.play(stories.open_budgets)
         evening_job = cluster.play(stories.evening_job)
         cluster.move_clock(seconds_to_midnight=-3600)
@@ -127,6 +143,19 @@ def run_broken(folder, seed, load, name):
                 return report
 
 
+def _days_to_prune(minutes, faults, calls, calm):
+    """A storm's prunes use up a day of history, or a little more."""
+    storms_for_goal = faults / sum(STORM.values()) if faults else calls / FEWEST_CALLS_IN_A_ROUND
+    return 3 + round(1.5 * max(60 * minutes / (SHORTEST_STORM_SECONDS + calm), storms_for_goal))
+
+
+def _prune(cluster, past):
+    """With the real command, which also clears up after those that were killed."""
+    number, keep_seconds = pruner.ask(cluster.journal, "command", past.next_cut())
+    holdkeeper(cluster.url, "prune", f"--keep={keep_seconds}s", f"--archive={cluster.folder / ARCHIVES}", "--apply")
+    cluster.journal.told(number, "ok")
+
+
 def _await_calls(cluster, count_calls, more):
     goal = count_calls() + more
     wait_until(lambda: cluster.check() or count_calls() >= goal, timeout=120, what=f"{more} calls", interval=0.2)
@@ -143,6 +172,20 @@ def _await_catching_up(cluster):
     now = true_time()
     wait_until(lambda: not sql(cluster.url, _CREDIT_DUE, now), timeout=120, what="credit to catch up", interval=0.2)
     return now
+
+
+def _audit_and_check(cluster, injector):
+    """The product's own checks must pass too. They run beside the audit."""
+    caught_up_at = _await_catching_up(cluster)
+    sql(cluster.url, "ANALYZE")
+    commands = [["check"], ["audit", "verify", f"--archive={cluster.folder / ARCHIVES}"]]
+    with ThreadPoolExecutor(1) as thread:
+        checks = thread.map(lambda command: holdkeeper(cluster.url, *command, expect=None), commands)
+        findings = _audit(cluster, injector, caught_up_at)
+        for command, done in zip(commands, checks, strict=True):
+            if done.returncode:
+                findings.violate("5", f"`holdkeeper {' '.join(command)}` failed: {done.stdout}{done.stderr}")
+    return findings
 
 
 def _audit(cluster, injector, caught_up_at=-inf):

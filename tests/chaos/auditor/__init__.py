@@ -1,5 +1,6 @@
-"""Holds the journals against the tables and the chain. It imports nothing from holdkeeper."""
+"""Holds the journals against the tables, the archives and the chain. It imports nothing from holdkeeper."""
 
+from chaos.auditor.archives import Archives, check_pruning_of_hold
 from chaos.auditor.budget_calls import check_budget_calls
 from chaos.auditor.chain import Replay
 from chaos.auditor.events import Events
@@ -10,6 +11,7 @@ from chaos.auditor.holds import check_hold
 from chaos.auditor.settings import Timelines
 from chaos.auditor.unreserved import check_unreserved
 from chaos.auditor.withdrawn import each_hold
+from chaos.plan import ARCHIVES
 
 __all__ = ["PROMISES", "Findings", "audit"]
 
@@ -19,8 +21,10 @@ def audit(connection, folder, outages, caught_up_at):
     findings = Findings()
     timelines = Timelines(findings)
     followers, events = Followers(timelines, findings), Events(connection, timelines, findings)
-    unreserved = load_journals(connection, folder, timelines, findings)
-    Replay(timelines, followers, events, findings, unreserved).check_chain(connection, caught_up_at)
+    unreserved, prunes = load_journals(connection, folder, timelines, findings)
+    archives = Archives(connection, folder / ARCHIVES, prunes, findings)
+    budgets = Replay(timelines, followers, events, findings, unreserved).check_chain(connection, caught_up_at)
+    archives.check_erasures(budgets)
     timelines.check_that_requests_took_effect()
     events.load()
     for case in cases(connection, findings):
@@ -33,6 +37,7 @@ def audit(connection, folder, outages, caught_up_at):
         if case.is_about_a_hold:
             for hold in each_hold(case):
                 check_hold(hold, outages)
+                check_pruning_of_hold(hold)
                 followers.check_hold(hold)
         else:
             check_budget_calls(case)

@@ -34,12 +34,21 @@ class Amounts:
 
     def __init__(self):
         self._by_quarter = defaultdict(Decimal)
+        self._sums = {}  # by their starts: those that were asked for since the last new quarter began
 
     def add(self, at, amount):
-        self._by_quarter[at // 900 * 900] += amount
+        quarter = at // 900 * 900
+        if quarter not in self._by_quarter:
+            self._sums.clear()
+        self._by_quarter[quarter] += amount
+        for start in self._sums:
+            if quarter >= start:
+                self._sums[start] += amount
 
     def since(self, start):
-        return sum(amount for quarter, amount in self._by_quarter.items() if quarter >= start)
+        if start not in self._sums:
+            self._sums[start] = sum(amount for quarter, amount in self._by_quarter.items() if quarter >= start)
+        return self._sums[start]
 
 
 class Budget:

@@ -48,6 +48,7 @@ class Replay:
         self._budgets, self._charges, self._unreserved = {}, Charges(), unreserved
 
     def check_chain(self, connection, caught_up_at):
+        """Returns the budgets, by name."""
         for linked in _linked_records(connection, self._findings):
             at = linked["ts_ns"] // 1000 / 1e6
             record = linked["extra"] | {"seq": linked["seq"], "at": at}
@@ -61,6 +62,7 @@ class Replay:
                 self._pass_time(budget, caught_up_at)
                 self._compare_credit(budget, connection)
             self._compare(budget, connection)
+        return self._budgets
 
     def _replay(self, record, at):
         kind, names = record["kind"], [record["tenant_id"], *record.get("also", ())]
@@ -145,6 +147,8 @@ class Replay:
     def _compare_credit(self, budget, connection):
         for move, amount in budget.credit.unrecorded.items():
             self._findings.violate("5", f"{budget.name}: the records of {move} are {amount} short of what was due")
+        if not budget.settings:  # it may be erased, and its grants with it
+            return
         _, stored = _read(connection, budget, _GRANTS)
         grants = budget.credit.grants[1:]
         replayed = {(grant.number, grant.amount, grant.used, grant.expired, grant.taken_back) for grant in grants}
@@ -152,7 +156,7 @@ class Replay:
             self._findings.violate("5", f"{budget.name}: its grants and its records differ in {wrong[:4]}")
 
     def _compare(self, budget, connection):
-        days = connection.execute("SELECT period, spent_usd FROM cost_ledger WHERE tenant_id = %s", [budget.name])
+        days = connection.execute("SELECT period, spent_usd FROM every_daily_total WHERE tenant_id = %s", [budget.name])
         stored = [{day: spent for day, spent in days if spent}]
         replayed = [{day: spent for day, spent in budget.spent_by_day.items() if spent}]
         # A read shows a change of its default that the budget has no record of yet.
@@ -182,7 +186,7 @@ def _linked_records(connection, findings):
     previous, fields = "0" * 64, ["seq", "ts_ns", "op", "path", "extra", "prev_chain"]
     with connection.cursor("chain") as cursor:
         cursor.itersize = 5000
-        for *values, link in cursor.execute(f"SELECT {', '.join(fields)}, chain FROM holdkeeper.audit ORDER BY seq"):
+        for *values, link in cursor.execute(f"SELECT {', '.join(fields)}, chain FROM every_audit ORDER BY seq"):
             record = dict(zip(fields, values, strict=True))
             findings.records += 1
             text = json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False)

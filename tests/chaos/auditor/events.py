@@ -39,7 +39,7 @@ class Events:
     def load(self):
         latest = {}
         with self._connection.cursor("events") as cursor:
-            query = "SELECT extract(epoch FROM at)::float, type, tenant_id, data FROM holdkeeper.event ORDER BY seq"
+            query = "SELECT extract(epoch FROM at)::float, type, tenant_id, data FROM every_event ORDER BY seq"
             for at, type, name, data in cursor.execute(query):
                 self._findings.events[type] += 1
                 cap, spent = Decimal(data.get("cap", "Infinity")), Decimal(data["spent"])
@@ -157,7 +157,7 @@ class Events:
         self._check_counts(violate)
 
     def _check_refusals_were_true(self, violate):
-        query = """SELECT extract(epoch FROM at)::float, tenant_id, data FROM holdkeeper.event
+        query = """SELECT extract(epoch FROM at)::float, tenant_id, data FROM every_event
                    WHERE type = 'budget.refused' AND data -> 'observed' = 'false'"""
         for at, name, data in self._connection.execute(query):
             possible = [version.settings for version in self._timelines.budgets[name].during(at, at)]
@@ -166,7 +166,7 @@ class Events:
                 violate(f"{data} was no refusal, or its budget asked for no events")
 
     def _check_counts(self, violate):
-        query = "SELECT tenant, sum(refused), sum(observed) FROM holdkeeper.refusals GROUP BY tenant"
+        query = "SELECT tenant_id, sum(refused), sum(observed) FROM every_refusal_count GROUP BY tenant_id"
         counts = {name: counted for name, *counted in self._connection.execute(query)}
         for name in self._timelines.budgets:
             refused, observed = counts.get(name, (0, 0))

@@ -12,33 +12,35 @@ from chaos.auditor.credit import DERIVED
 from chaos.plan import is_prepaid, links_of
 
 _OUTCOMES = ("ok", "replayed", "unknown", "rolled_back", "conflict", "hold_closed", "blocked", "unknown_tenant")
-_OUTCOMES += ("refused_outside", "unreserved")
+_OUTCOMES += ("refused_outside", "unreserved", "unknown_hold")
 # A call that has had no answer is carried out within this time, or never.
 _UNANSWERED_SECONDS = 30
 _BY_SUBJECT = f"""
     WITH hold AS NOT MATERIALIZED (  -- one that was withdrawn has its first reference only in its metadata
-        SELECT *, coalesce(metadata ->> 'reference', idempotency_key) AS subject FROM holdkeeper.hold)
+        SELECT *, coalesce(metadata ->> 'reference', idempotency_key) AS subject FROM every_hold)
     SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
     UNION ALL
     SELECT subject, 'rows', 0, json_build_object(
         'id', id, 'reference', idempotency_key, 'state', state, 'amount', estimated_usd::text, 'charged', charged::text,
-        'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at))::text
+        'budgets', tenant_id || also, 'lease_end', extract(epoch FROM expires_at),
+        'pruned_at', pruned_at, 'pruned_before', pruned_before)::text
     FROM hold
     UNION ALL
     SELECT coalesce(subject, extra ->> 'hold_id', CASE extra ->> 'kind'
                WHEN 'ai.credit_debited' THEN '-' || (extra ->> 'amount_usd')
                WHEN 'ai.allowance_set' THEN extra #>> '{{credit,amount_usd}}'
                WHEN 'ai.credit_ended' THEN (
-                   SELECT trim_scale(amount)::text FROM holdkeeper.credit_grant
+                   SELECT trim_scale(amount)::text FROM every_credit_grant
                    WHERE (tenant_id, number) = (extra ->> 'tenant_id', (extra #>> '{{credit,grant}}')::integer))
                ELSE extra ->> 'amount_usd' END),
-           'records', seq, (extra || jsonb_build_object('at', ts_ns / 1e9))::text
-    FROM holdkeeper.audit LEFT JOIN hold ON id = (extra ->> 'hold_id')::uuid
+           'records', seq,
+           (extra || jsonb_build_object('at', ts_ns / 1e9, 'is_pruned', audit.pruned_at IS NOT NULL))::text
+    FROM every_audit audit LEFT JOIN hold ON id = (extra ->> 'hold_id')::uuid
     WHERE extra ?| '{{hold_id,amount_usd,credit}}' AND extra ->> 'kind' NOT IN {DERIVED}
     UNION ALL
     SELECT coalesce(subject, hold_id::text, trim_scale(amount)::text), 'charges', 0, json_build_object(
         'hold_id', hold_id, 'amount', amount::text, 'budgets', charge.tenant_id || charge.also)::text
-    FROM holdkeeper.charges charge LEFT JOIN hold ON id = hold_id
+    FROM every_charge charge LEFT JOIN hold ON id = hold_id
     UNION ALL
     SELECT reference, 'jobs', 0, json_build_object('state', state, 'cost', cost::text)::text FROM job
     ORDER BY 1, 3
@@ -121,8 +123,8 @@ def _reach(names):
 
 
 def load_journals(connection, folder, timelines, findings):
-    """Returns the ids of the blocks that ran unreserved."""
-    unreserved = set()
+    """Returns the ids of the blocks that ran unreserved, and the prunes."""
+    unreserved, prunes = set(), []
     connection.execute("SET LOCAL work_mem = '64MB'; SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off")
     connection.execute("CREATE TEMPORARY TABLE journalled (subject text, call text) ON COMMIT DROP")
     with connection.cursor().copy("COPY journalled FROM STDIN") as copy:
@@ -137,12 +139,15 @@ def load_journals(connection, folder, timelines, findings):
                 if call.op in settings.OPS:
                     if call.may_have_happened:
                         timelines.add_call(call)
+                elif call.op == "prune":
+                    prunes.append(call)
                 elif call.op != "balance":
                     copy.write_row((subject, json.dumps(call)))
-    return unreserved
+    return unreserved, prunes
 
 
 def cases(connection, findings):
+    connection.execute("SET LOCAL enable_nestloop = off")  # archived rows have no index
     with connection.cursor("evidence") as cursor:
         cursor.itersize = 5000
         for subject, pieces in groupby(cursor.execute(_BY_SUBJECT), itemgetter(0)):
@@ -170,9 +175,7 @@ def _read(path):
 
 
 def _check_answer(subject, call, findings):
-    if call.outcome == "unknown_hold":
-        findings.violate("on disk", f"{subject}: {call.op} did not find a hold that had been acknowledged")
-    elif call.outcome == "over_budget":
+    if call.outcome == "over_budget":
         cap, spent, held, requested = (Decimal(call.answer[name]) for name in ("cap", "spent", "held", "requested"))
         admits_nothing = cap == 0 and not is_prepaid(call.answer["tenant"])
         if requested <= cap - spent - held and not admits_nothing:

@@ -13,6 +13,7 @@ PROMISES = {
     "settings": "A budget has the settings that it was given, and otherwise those of its default.",
     "events": "Each event that is due exists exactly once, and no other does.",
     "keys": "The chain names the key that made each change, and a key sees nothing outside its prefixes.",
+    "pruning": "Pruning takes only what is old and finished, and its archives are what the chain states.",
     "answers": "A call gets one of its documented answers, and a true one.",
 }
 MOST_EXAMPLES = 5

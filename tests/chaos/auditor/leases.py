@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
+from chaos.plan import DAY_SECONDS
 
 _RENEWALS = ("reserve", "hold", "attach", "heartbeat", "progress")
 _GRACE_SECONDS = 5
@@ -28,7 +29,7 @@ def check_leases(case, history, outages):
     if stored_end < promised_end - CLOCK_SLACK_SECONDS:
         case.violate("on disk", f"its lease ends {promised_end - stored_end:.3f} s before an acknowledged one")
     for _, record in history.of_kind("expired"):
-        case.findings.events["expiry"] += 1
+        case.findings.events["expiry"] += record["at"] - first_asked_at < DAY_SECONDS / 2  # so, by a daemon
         lapsed_at = datetime.fromisoformat(record["expires_at"]).timestamp()
         if record["at"] < max(lapsed_at, promised_end) - CLOCK_SLACK_SECONDS:
             case.violate("6", f"it expired {max(lapsed_at, promised_end) - record['at']:.3f} s before its lease ended")
