@@ -55,24 +55,13 @@ def report_speed(options):
 
 
 def report_http(options):
-    heading(
-        f"{http.CALLERS} HTTP callers, one tenant",
-        "Ratio",
-        "Target",
-        "Requests a second",
-        "p50 / p99 ms",
-        "Empty route a second",
-        "Its p50 / p99 ms",
-    )
-    for key, product, empty in http.measure(options.rounds, options.seconds):
-        ratio = product.per_second / empty.per_second
-        line(
-            key,
-            judged(f"{ratio:.0%}", ratio >= http.TARGET),
-            f"{http.TARGET:.0%}",
-            *rate_and_times(product),
-            *rate_and_times(empty),
-        )
+    by_key, empty, health = http.measure(options.rounds, options.seconds)
+    heading(f"{http.CALLERS} HTTP callers", "Requests a second", "p50 / p99 ms", "Of FastAPI's", "Of `/healthz`")
+    for key, timing in by_key.items():
+        ratio, own_ratio = (timing.per_second / other.per_second for other in (empty, health))
+        line(key, *rate_and_times(timing), judged(f"{ratio:.0%}", ratio >= http.TARGET), f"{own_ratio:.0%}")
+    line("An empty FastAPI route", *rate_and_times(empty), "", "")
+    line("The server's `/healthz`", *rate_and_times(health), "", "")
 
 
 def report_scale(options):

@@ -1,4 +1,4 @@
-"""The HTTP API against an empty FastAPI route. Both get the same requests, from the same callers."""
+"""The HTTP API against two routes that do nothing: FastAPI's, on the same uvicorn, and the server's own /healthz."""
 
 import asyncio
 import itertools
@@ -30,7 +30,7 @@ _references = itertools.count()
 
 
 def measure(rounds, seconds):
-    """For each kind of key, the Timing of holdkeeper's requests and that of the empty route's."""
+    """The Timings of each kind of key by its name, of the empty FastAPI route, and of /healthz."""
     with LocalPostgres() as postgres:
         url = migrated(postgres.url)
         with Ledger(url) as ledger, Daemon(url) as daemon, Server(url) as server, _empty_route() as empty_port:
@@ -38,18 +38,21 @@ def measure(rounds, seconds):
             daemon.wait_for("expiry_tick_complete")
 
             def product_turn(key):
-                timing = uvloop.run(_turn(server.port, key, "/v1/holds", "/v1/holds/%s/settle", seconds))
+                timing = uvloop.run(
+                    _turn(server.port, _reserves_and_settles(key, "/v1/holds", "/v1/holds/%s/settle"), seconds)
+                )
                 ledger.run_tick()  # seals the rest, so that none of the product's work slows the empty route
                 return timing
 
             keys = [make_key(url, "spend", *prefixes) for prefixes in KEYS.values()]
-            *timings, empty = in_turns(
+            *timings, empty, health = in_turns(
                 rounds,
                 *(partial(product_turn, key) for key in keys),
-                lambda: uvloop.run(_turn(empty_port, keys[0], "/", "/", seconds)),
+                lambda: uvloop.run(_turn(empty_port, _reserves_and_settles(keys[0], "/", "/"), seconds)),
+                lambda: uvloop.run(_turn(server.port, _health_checks(keys[0]), seconds)),
             )
         holdkeeper(url, "check")
-    return [(name, timing, empty) for name, timing in zip(KEYS, timings, strict=True)]
+    return dict(zip(KEYS, timings, strict=True)), empty, health
 
 
 @contextmanager
@@ -66,19 +69,33 @@ def _empty_route():
         process.wait()
 
 
-async def _turn(port, key, reserve_path, settle_path, seconds):
-    """Each caller has a connection, on which it reserves and settles in turn. A latency is that of one request."""
+def _reserves_and_settles(key, reserve_path, settle_path):
+    """Gives the two requests of a pair. The second depends on the reply to the first."""
     reserve_head, settle_head = (request_head("POST", path, key) for path in (reserve_path, settle_path))
+    return (
+        lambda: (reserve_head, _RESERVE % next(_references)),
+        lambda hold: (settle_head.replace(b"%s", hold[_ID]), _SETTLE),
+    )
+
+
+def _health_checks(key):
+    request = request_head("GET", "/healthz", key), b""
+    return lambda: request, lambda _: request
+
+
+async def _turn(port, pair, seconds):
+    """Each caller has a connection, on which it makes the pair again and again. A latency is that of one request."""
+    first, second = pair
     connections, latencies = [await Connection.open(port) for _ in range(CALLERS)], []
 
     async def call(connection):
         while (began := time.perf_counter()) < started + seconds:
-            status, hold = await connection.send(reserve_head, _RESERVE % next(_references))
-            reserved = time.perf_counter()
-            assert status == 200, hold
-            status, hold = await connection.send(settle_head.replace(b"%s", hold[_ID]), _SETTLE)
-            assert status == 200, hold
-            latencies.extend((reserved - began, time.perf_counter() - reserved))
+            status, reply = await connection.send(*first())
+            between = time.perf_counter()
+            assert status == 200, reply
+            status, reply = await connection.send(*second(reply))
+            assert status == 200, reply
+            latencies.extend((between - began, time.perf_counter() - between))
         connection.close()
 
     started = time.perf_counter()
