@@ -1,5 +1,6 @@
 """With on_outage="allow", a block runs in an outage, and its cost is recorded once when the database is back."""
 
+import gc
 import json
 import logging
 import re
@@ -110,13 +111,15 @@ def test_every_method_works_and_the_cost_reaches_all_budgets(connect, direct, pr
     with pytest.raises(KeyError), ledger.hold("acme", 10) as failed:
         failed.note(2)
         raise KeyError
-    ended, dropped = (ledger.hold("acme", 10).start(deadline=600) for _ in range(2))
-    ended.end(4)
-    dropped.note(8)
-    del dropped
+    ledger.hold("acme", 10).start(deadline=600).end(4)
+    gc.disable()  # an idle program may not collect for a long time
+    try:
+        ledger.hold("acme", 10).start(deadline=600).note(8)
+        wait_until(lambda: not ledger._engine().deadlines.members, what="the dropped block to end")
+    finally:
+        gc.enable()
     for refused in [start(ledger.reserve, "acme", 1, ttl=60), start(ledger.attach(hold.id).__enter__)]:
         assert isinstance(refused.exception(), Unavailable)
-    wait_until(lambda: not ledger._engine().deadlines.members)
     recover(proxy, ledger)
     assert [totals(url, name) for name in ("user:1", "team", "project", "acme")] == [(3, 0)] * 3 + [(15, 0)]
     recorded = direct.get(hold.id)

@@ -29,6 +29,7 @@ def reserve(ledger: BlockLedger, call: Call) -> Steps[BlockHold]:
         raise
     except HoldkeeperError as error:
         if ledger._allows_outage and isinstance(error, Unavailable) and _may_run_unreserved(engine, change, error):
+            error.__traceback__ = None  # whose frames would keep a dropped block from ending until the next collection
             return Unreserved(ledger, engine, call)
         if earlier_id or not change.outage:
             if len(unconfirmed) >= _MOST_UNCONFIRMED_IDS:
