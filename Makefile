@@ -1,7 +1,7 @@
 # Each target sets up what it needs. For another Python: make test PYTHON=python3.13 VENV=.venv313
 PYTHON ?= python3
 VENV ?= .venv
-WORKERS ?= 4
+WORKERS ?= 6
 
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE

@@ -114,9 +114,8 @@ def test_lapsed_is_true_while_the_last_confirmed_renewal_is_older_than_the_ttl(c
 
 
 def test_a_renewal_counts_from_when_it_was_sent_and_a_settled_hold_is_not_lapsed(ledger, url):
-    late = """batch := holdkeeper.real_apply(batch, wait_ms, stuck, client_version);
-              PERFORM pg_sleep(1.05);
-              RETURN batch"""
+    # The delay comes first, or renewals would keep the hold locked all the time.
+    late = "PERFORM pg_sleep(1.05); RETURN holdkeeper.real_apply(batch, wait_ms, stuck, client_version)"
     with answering(url, late), ledger.hold("acme", 10, ttl=1) as hold:
         assert hold.lapsed
         wait_for_renewals(url, hold.id)

@@ -62,5 +62,6 @@ def test_the_pages_examples_run_and_its_message_is_the_real_one(url, advance, re
 
     env = environment(url, receiver.env | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"})
     subprocess.run(["bash", "-ec", "".join(code for kind, code in blocks if kind == "sh")], env=env, check=True)
-    columns = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs/views.md").read_text().split("## events")[1])
+    section = (ROOT / "docs/views.md").read_text().split("## events")[1].split("##")[0]
+    columns = re.findall(r"(?m)^\| (`.*?`) \|", section)
     assert {"text", *re.findall(r"\w+", " ".join(columns))} == holdkeeper_json(url, "events")[0].keys()

@@ -39,22 +39,29 @@ ROUTINES = """
                       WHEN 'anyelement' THEN 'public.cost_ledger_hold' WHEN 'anycompatible' THEN 'text'
                       ELSE type::regtype::text END, ', ') FROM unnest(proargtypes) type))
     FROM pg_proc WHERE pronamespace = 'holdkeeper'::regnamespace"""
+# A refusal is known by its words, since the audit table's trigger raises the same code.
+TRY_EACH = """DO $$ DECLARE statement text; BEGIN
+    FOREACH statement IN ARRAY current_setting('test.statements')::text[] LOOP
+        BEGIN
+            EXECUTE statement;
+            RAISE 'undone';
+        EXCEPTION WHEN OTHERS THEN
+            IF SQLERRM !~ '^(permission denied|must be owner)' THEN
+                RAISE INFO '%', statement;
+            END IF;
+        END;
+    END LOOP;
+END $$"""
 
 
 def not_refused(url, statements):
     """Those that get past the check of rights. Each is rolled back."""
-    passed = []
-    with psycopg.connect(url) as connection:
-        for statement in statements:
-            try:
-                connection.execute(statement)
-                passed.append(statement)
-            except psycopg.Error as error:
-                # By its words, since the audit table's trigger raises the same code.
-                if not re.match("permission denied|must be owner", str(error)):
-                    passed.append(statement)
-            connection.rollback()
-    return passed
+    statements, notices = list(statements), set()
+    with psycopg.connect(url, options="-c jit=off") as connection:  # helpers leave that to their callers
+        connection.add_notice_handler(lambda notice: notices.add(notice.message_primary))
+        connection.execute("SELECT set_config('test.statements', %s::text[]::text, true)", [statements])
+        connection.execute(TRY_EACH)
+    return [statement for statement in statements if statement in notices]
 
 
 def writes(site):
