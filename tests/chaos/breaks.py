@@ -13,6 +13,7 @@ class Break(NamedTuple):
     promise: str
     sql: str
     faults: tuple[str, ...] = ()  # what it takes to show
+    needs_workers: bool = False
     needs_daemons: bool = False
     needs_http_servers: bool = False
     needs_a_prune: bool = False
@@ -70,14 +71,17 @@ BREAKS = {
     "settled-twice": Break("3", _trigger(_HOLD_UPDATE, _SETTLES, "NEW.settled_at := NULL")),
     "estimate-charged": Break("3", _trigger(_HOLD_UPDATE, _RELEASES, _CHARGE_ESTIMATE)),
     "cover-ignored": Break(
-        "4", _trigger("INSERT ON holdkeeper.policy", "NEW.prefix <> ''", "NEW.prefix := 'other:'"), needs_daemons=True
+        "4",
+        _trigger("INSERT ON holdkeeper.policy", "NEW.prefix <> ''", "NEW.prefix := 'other:'"),
+        needs_workers=True,
+        needs_daemons=True,
     ),
     "record-dropped": Break(
         "5", _trigger("INSERT ON holdkeeper.audit_pending", "NEW.kind = 'hold_released'", "RETURN NULL")
     ),
     "record-altered": Break("5", _trigger("INSERT ON holdkeeper.audit", "NEW.seq = 30", "NEW.path := 'altered.md'")),
-    "callers-clock": Break("6", clock_reading(f"clock_timestamp() + {_CALLERS_SKEW}")),
-    "clock-before-locks": Break("6", clock_reading("statement_timestamp()"), ("long_transaction",)),
+    "callers-clock": Break("6", clock_reading(f"clock_timestamp() + {_CALLERS_SKEW}"), needs_workers=True),
+    "clock-before-locks": Break("6", clock_reading("statement_timestamp()"), ("long_transaction",), needs_workers=True),
     "settle-not-flushed": Break(
         "on disk",
         _trigger(_HOLD_UPDATE, _SETTLES, "PERFORM set_config('synchronous_commit', 'off', true)"),
@@ -96,6 +100,7 @@ BREAKS = {
     "key-misnamed": Break(
         "keys",
         _trigger("INSERT ON holdkeeper.audit_pending", "NEW.actor = 'key:worker'", "NEW.actor := 'key:admin'"),
+        needs_workers=True,
         needs_http_servers=True,
     ),
     "hold-not-archived": Break("5", _trigger(_PRUNING_STEP, "true", _DELETE_A_HOLD), needs_a_prune=True),

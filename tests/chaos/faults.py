@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from random import Random
 
-from support import crash, sql
+from support import crash, sql, wait_until
 
 from chaos import paused_client, pruner, stories
 from chaos.cluster import await_serving
@@ -38,7 +38,10 @@ STORM = {
 }
 # The way of the last settle before each crash in turn. With None, the crash comes in the midst of the work.
 LAST_SETTLES = ["sql", "plain", None, "procedure", None, None]
-MOST_SECONDS_TO_A_STEP = 8
+# Where in a prune a fault can land: after the pruner has logged this so many times.
+PLACES_IN_A_PRUNE = [(title, step) for title in ("Archiving", "Deleting", "Deleting") for step in (1, 2, 4)]
+PLACES_IN_A_PRUNE += [(pruner.BEGAN, 1), ("Erasing", 1)]
+MOST_SECONDS_TO_A_STEP = 5
 REQUESTS = [
     '"reserve"',
     '"settle"',
@@ -59,6 +62,12 @@ class Faults:
         self.crashes_that_lost_wal = 0
         self._cluster, self._random, self._past = cluster, Random(seed), past
         self._turns = {kind: threading.Lock() for kind in STORM}
+
+    @property
+    def missed(self):
+        """The kinds that have yet to land. A crash counts only if it lost unflushed WAL."""
+        landed = dict(self.counts, crash_server=self.crashes_that_lost_wal)
+        return [kind for kind in STORM if not landed.get(kind)]
 
     def storm(self, kinds):
         """Faults of different kinds overlap. All have ended when this returns."""
@@ -143,18 +152,16 @@ class Faults:
     @contextmanager
     def _in_mid_prune(self, random):
         """Orders a prune, and gives the pruner at a random moment in one of its steps."""
-        node, phase = self._cluster.pruner, random.choice(["Archiving", "Deleting", "Deleting"])
+        node, (title, step) = self._cluster.pruner, random.choice(PLACES_IN_A_PRUNE)
         with node.lock:
+            wait_until(lambda: node.check() or node.times_logged(pruner.READY), 120, "the pruner")
             with self._turns["crash_server"]:
                 cut = self._past.next_cut()
-            goal, give_up_at = (
-                node.times_logged(phase) + random.randint(1, 4),
-                time.monotonic() + MOST_SECONDS_TO_A_STEP,
-            )
+            goal, give_up_at = node.times_logged(title) + step, time.monotonic() + MOST_SECONDS_TO_A_STEP
             pruner.order(self._cluster.folder, cut)
-            while node.times_logged(phase) < goal and time.monotonic() < give_up_at:
+            while node.times_logged(title) < goal and time.monotonic() < give_up_at:
                 time.sleep(0.01)
-            time.sleep(random.uniform(0, 0.05))
+            time.sleep(random.uniform(0, 0.02))
             yield node
 
     def crash_server(self, random):

@@ -6,14 +6,16 @@ from support import sql
 
 from chaos import limits, stories
 from chaos.plan import DAY_SECONDS, LEAST_KEPT_DAYS, MIDNIGHT
+from chaos.pruner import STEP_ROWS
 
 CALLERS, REQUESTS_EACH = 3, 8  # on each day
 WORK_BEGINS_SECONDS = 3600  # after midnight
 LAST_OLD_DAYS_AGO = LEAST_KEPT_DAYS + 2
+FEWEST_STEPS = 8  # of a prune, so that a fault has the time to land in it
 
 
 class Past:
-    """Each prune is told to keep all but the oldest day that is left, so there is work for the next."""
+    """Each prune is told to take only the oldest day or two that are left, so there is work for the next."""
 
     def __init__(self, cluster, days):
         """It opens the budgets on the first of those days. One more day is just too recent to be pruned."""
@@ -24,6 +26,7 @@ class Past:
             cluster.move_clock(seconds_to_midnight=days_ago * DAY_SECONDS - WORK_BEGINS_SECONDS)
             if not self._holds:
                 cluster.play(stories.open_budgets)
+                cluster.play(_first_adjustment)
             cluster.sweep()
             with ThreadPoolExecutor() as threads:
                 for shift in [threads.submit(cluster.play, _shift) for _ in range(CALLERS)]:
@@ -35,9 +38,10 @@ class Past:
 
     def next_cut(self):
         """The time before which to prune. It is after midnight, since some records bear their day's last moment."""
-        [(oldest,)] = sql(self._cluster.url, "SELECT ts_ns / 1000000000 FROM holdkeeper.audit ORDER BY seq LIMIT 1")
+        query = "SELECT ts_ns / 1000000000 FROM holdkeeper.audit ORDER BY seq OFFSET %s LIMIT 1"
+        [(at,)] = sql(self._cluster.url, query, FEWEST_STEPS * STEP_ROWS)
         last_old_day = MIDNIGHT - LAST_OLD_DAYS_AGO * DAY_SECONDS
-        self._day_to_prune = min(max(self._day_to_prune, oldest // DAY_SECONDS * DAY_SECONDS), last_old_day)
+        self._day_to_prune = min(max(self._day_to_prune, at // DAY_SECONDS * DAY_SECONDS), last_old_day)
         return self._day_to_prune + DAY_SECONDS + WORK_BEGINS_SECONDS / 2
 
     async def revisit(self, caller):
@@ -45,14 +49,18 @@ class Past:
         for subject, id in caller.random.sample(self._holds[self._day_to_prune], 3):
             if not await caller.call(subject, "settle", id=id, actual=caller.amount(0.1, 1)):
                 await caller.call(subject, "refund", id=id, amount=None, reference=caller.reference("refund:"))
+        await _first_adjustment(caller)
+
+
+async def _first_adjustment(caller):
+    """It is sent again long after its charge has been pruned, and must not count twice."""
+    await caller.call("1.5", "adjust", tenant="quiet", amount="1.5", reference="first")
 
 
 async def _shift(caller):
     await caller.random.choice([limits.change_mode, limits.change_own_caps])(caller)
     await limits.set_default(caller, caller.random.choice(["user:", "project:", "account:"]))
-    for _ in range(REQUESTS_EACH):
-        await stories.treasurer(caller)
-        await stories.request(caller)
+    await stories.some_requests(caller, REQUESTS_EACH)
 
 
 async def _loose_ends(caller):

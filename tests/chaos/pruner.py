@@ -10,8 +10,8 @@ from chaos.journal import Journal, true_time
 from chaos.plan import ARCHIVES
 
 ORDER_FILE = "prune.order"  # in the run's folder, with the time before which to prune
-BEGAN, ENDED = "A prune began", "A prune ended"
-STEP_ROWS = 20
+READY, BEGAN, ENDED = "Waiting for orders", "A prune began", "A prune ended"
+STEP_ROWS = 10
 
 
 def order(folder, cut):
@@ -45,6 +45,7 @@ def main(name):
 
     journal = Journal(Path(), name)
     with Database(os.environ["DATABASE_URL"], timeout=10) as database:
+        print(READY, flush=True)
         while True:
             cut, outcome = _next_order(), "unknown"
             print(BEGAN, flush=True)

@@ -38,7 +38,7 @@ ESSENTIAL += ["credit.low when credit lapsed"]
 ESSENTIAL += ["HTTP call", "change by a key", "HTTP call with no answer: hang-up", "withdrawn reserve"]
 ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
 ESSENTIAL += ["pruned hold", "pruned adjustment", "pruned event", "erased budget", "late call on an old hold"]
-ESSENTIAL += ["open hold kept by pruning"]
+ESSENTIAL += ["open hold kept by pruning", "step of a prune that was cut short"]
 _CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
@@ -50,9 +50,7 @@ class Report:
 
     @property
     def gaps(self):
-        unseen = [event for event in ESSENTIAL if not self.findings.events[event]]
-        unseen += [kind for kind in STORM if not self.faults.counts[kind]]
-        return unseen + ([] if self.faults.crashes_that_lost_wal else ["crash that lost unflushed WAL"])
+        return [event for event in ESSENTIAL if not self.findings.events[event]] + self.faults.missed
 
 
 class CallCounter:
@@ -89,6 +87,7 @@ def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
                 while True:
                     lapsing = cluster.play(credit.before_a_lapse)
                     injector.storm(STORM)
+                    injector.storm(injector.missed)  # much cheaper than another round
                     cluster.play(credit.after_a_lapse, *lapsing)
                     cluster.play(limits.every_kind_of_change)
                     _calm(cluster, calm)
@@ -133,9 +132,13 @@ def run_broken(folder, seed, load, name):
         started = time.monotonic()
         while True:
             lapsing = cluster.play(credit.before_a_lapse)
-            with cluster.working():
-                _await_calls(cluster, count_calls, ROUND_CALLS)
-                _calm(cluster, CALM_SECONDS / 2 if broken.needs_daemons else 0)
+            if broken.needs_workers:
+                with cluster.working():
+                    _await_calls(cluster, count_calls, ROUND_CALLS)
+                    _calm(cluster, CALM_SECONDS / 2 if broken.needs_daemons else 0)
+                    injector.storm(broken.faults)
+            else:
+                cluster.play(stories.some_requests, 30)
                 injector.storm(broken.faults)
             cluster.play(credit.after_a_lapse, *lapsing)
             report = Report(_audit(cluster, injector), injector, time.monotonic() - started)

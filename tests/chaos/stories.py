@@ -75,6 +75,12 @@ async def request(caller, way="plain"):
         await maybe(0.3, "refund", **refund)
 
 
+async def some_requests(caller, count):
+    for _ in range(count):
+        await treasurer(caller)
+        await request(caller)
+
+
 async def request_in_sql(caller):
     await request(caller, "sql")
 

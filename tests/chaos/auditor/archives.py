@@ -7,6 +7,7 @@ So a row that is in neither place, or in both, fails them.
 import gzip
 import json
 from hashlib import sha256
+from operator import attrgetter
 
 from chaos.auditor.credit import moment
 from chaos.auditor.findings import CLOCK_SLACK_SECONDS
@@ -68,6 +69,9 @@ class Archives:
 
         if at - before < LEAST_KEPT_DAYS * DAY_SECONDS or not any(map(explains, prunes)):
             self._violate(f"a step at {at} kept {at - before:.3f} s, which no prune asked for")
+        else:
+            latest = max((call for call in prunes if call.asked_at <= at), key=attrgetter("asked_at"))
+            self._findings.events["step of a prune that was cut short"] += not latest.is_done
 
     def _lines(self, path, digest):
         if not path.exists() or sha256(packed := path.read_bytes()).hexdigest() != digest:
