@@ -9,7 +9,7 @@ from pathlib import Path
 
 from chaos.auditor import PROMISES
 from chaos.breaks import BREAKS
-from chaos.cluster import FULL_LOAD, LIGHT_LOAD
+from chaos.cluster import BULK_LOAD, FULL_LOAD, LIGHT_LOAD
 from chaos.run import CALM_SECONDS, run, run_broken
 
 
@@ -21,6 +21,7 @@ def parse(arguments):
     parser.add_argument("--calls", type=int, default=0, help="run until this many calls are made")
     parser.add_argument("--calm", type=float, default=CALM_SECONDS, help="the least seconds between two storms")
     parser.add_argument("--light", action="store_true", help="a few unhurried callers")
+    parser.add_argument("--bulk", action="store_true", help="add workers that make plain calls in large batches")
     parser.add_argument("--break", dest="broken", choices=BREAKS, help="break the product; the audit should fail")
     parser.add_argument("--folder", type=Path, help="keep the journals and logs in a new folder under this one")
     return parser.parse_args(arguments)
@@ -50,7 +51,7 @@ def show_report(report):
 def main(arguments=None):
     options = parse(arguments)
     folder = Path(tempfile.mkdtemp(prefix="holdkeeper-chaos-", dir=options.folder))
-    load = LIGHT_LOAD if options.light else FULL_LOAD
+    load = (LIGHT_LOAD if options.light else FULL_LOAD) + (BULK_LOAD if options.bulk else [])
     print(f"Seed {options.seed}. Journals and logs are in {folder}, and stay there after a failure.", flush=True)
     if options.broken:
         report = run_broken(folder, options.seed, load, options.broken)

@@ -23,6 +23,7 @@ BUDGETS = {
     "solo:2": {"cap": "3"},
     "overnight": {"cap": "10", "period": "day"},  # for one job that runs over midnight
     "quiet": {"cap": None},  # no worker uses it, so none can have it locked
+    "roomy": {"cap": "1000000000", "period": "day"},  # only for the bulk workers, and never full
     "bulky": {"cap": None},  # only for the client that pauses in mid-reply
     "company": {"caps": {"day": "40", "month": "60"}, "warn_at": [80, 99]},
 }
@@ -42,7 +43,7 @@ ACCOUNTS, SUBSCRIBER_PREFIX = ["account:1"], "subscriber:"
 
 TENANTS = [name for name in BUDGETS if name.startswith(("key:", "solo:"))]
 POTS = [name for name in BUDGETS if name.startswith("model:")]
-LIMITED = [name for name, settings in BUDGETS.items() if settings.get("cap", "credit") and name != "overnight"]
+LIMITED = [name for name in BUDGETS if name not in ("key:2", "overnight", "quiet", "roomy", "bulky")]
 
 JOB_PREFIX = "job:"  # covered by the policy
 

@@ -75,6 +75,17 @@ async def request(caller, way="plain"):
         await maybe(0.3, "refund", **refund)
 
 
+async def bulk_request(caller):
+    """No other story uses its budget, so its calls go in large batches and wait for no lock."""
+    subject, cost = caller.reference("routine:"), caller.amount(0.2, 1)
+    if hold := await caller.call(subject, "reserve", tenant="roomy", amount="0.5", ttl=5, reference=subject):
+        await caller.call(subject, "heartbeat", id=hold["id"])
+        if caller.random.random() < 0.3:
+            await caller.call(subject, "progress", id=hold["id"], total="0.1")
+        for _ in range(1 + (caller.random.random() < 0.3)):
+            await caller.call(subject, "settle", id=hold["id"], actual=cost)
+
+
 async def some_requests(caller, count):
     for _ in range(count):
         await treasurer(caller)
@@ -286,4 +297,5 @@ ON_A_CONNECTION |= {
     limits.delete_idle_budgets: 0.5,
     credit.subscribe_in_transactions: 0.5,
 }
+IN_BULK = {bulk_request: 1}
 ON_JOBS = {job: 1, late_report: 1}

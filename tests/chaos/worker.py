@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     rest_seconds: float = 0  # between stories
     http_callers: int = 0  # beside the others, if the run has servers
     on_outage: str = "refuse"
+    is_bulk: bool = False
 
 
 def main(name, shape):
@@ -33,16 +34,19 @@ def main(name, shape):
     kind = AsyncLedger if shape.style == "async" else Ledger
     ledger = kind(url, timeout=TIMEOUT_SECONDS, on_outage=shape.on_outage)
     # Without a rest, calls that are not batched would keep the budgets locked, and jobs would outrun the policy.
-    rested = [(stories.ON_A_CONNECTION, 0.1), (stories.ON_JOBS, 0.05)] if shape.callers > 1 else []
+    rested = (
+        [(stories.ON_A_CONNECTION, 0.1), (stories.ON_JOBS, 0.05)] if shape.callers > 1 and not shape.is_bulk else []
+    )
     if shape.on_outage == "allow":  # the others spend most of an outage in one call
         rested += [(stories.ON_BLOCKS, 0.3)] * 2
+    usual = stories.IN_BULK if shape.is_bulk else stories.ON_THE_LEDGER
     servers = Path(SERVERS_FILE).exists() and json.loads(Path(SERVERS_FILE).read_text())
 
     async def keep_calling(number):
         own_name = f"{name}.{number}"
         if number < shape.callers:
             caller = Caller(own_name, url, ledger, journal, Random(own_name))
-            mix, rest = rested[number] if number < len(rested) else (stories.ON_THE_LEDGER, shape.rest_seconds)
+            mix, rest = rested[number] if number < len(rested) else (usual, shape.rest_seconds)
         else:
             caller = HttpCaller(own_name, servers["ports"], servers["secrets"], journal, Random(own_name))
             mix, rest = stories.ON_HTTP, shape.rest_seconds
