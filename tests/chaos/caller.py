@@ -10,6 +10,7 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from types import SimpleNamespace
 from uuid import UUID
 
@@ -130,12 +131,13 @@ class Caller:
         self._journal.told(number, answer["status"], answer.get("message") and {"message": answer["message"]})
 
     async def in_block(self, subject, handle, op, **arguments):
-        if handle.reserved or op == "note":
-            await self._journalled(subject, op, "block", handle, arguments)
-        elif op == "resize":  # it asks nothing of the database
+        if op == "resize" and not handle.reserved:  # it asks nothing of the database
             await resolved(handle.resize(**arguments))
+        elif op != "note" and self.ledger._allows_outage:
+            work = partial(getattr(handle, op), **arguments)
+            await self._left_to_ledger(subject, op, "block", arguments, work, may_raise=handle.reserved)
         else:
-            await self._left_to_ledger(subject, op, "block", arguments, lambda: getattr(handle, op)(**arguments))
+            await self._journalled(subject, op, "block", handle, arguments)
 
     @asynccontextmanager
     async def block(self, subject, op, **arguments):
@@ -145,12 +147,13 @@ class Caller:
         number = self._journal.ask(subject, op, "block", arguments)
         outcome, answer = await _attempt(lambda: enter(block))
         self._journal.told(number, outcome, answer)
-        yield block if outcome in (*DONE, "unreserved") else None
-        if outcome in DONE:
+        is_entered = outcome in (*DONE, "unreserved")
+        yield block if is_entered else None
+        if is_entered and self.ledger._allows_outage:
+            await self._left_to_ledger(subject, f"leave_{op}", "block", {}, stack.aclose, may_raise=block.reserved)
+        elif is_entered:
             number = self._journal.ask(subject, f"leave_{op}", "block", {})
             self._journal.told(number, *await _attempt(stack.aclose))
-        elif outcome == "unreserved":
-            await self._left_to_ledger(subject, "leave_hold", "block", {}, stack.aclose)
 
     async def start(self, subject, op, deadline, **arguments):
         """The handle of `hold` or `attach`, entered without a `with`, or None."""
@@ -177,11 +180,17 @@ class Caller:
             self._journal.told(number, "ok")
             del self._being_sent[0]
 
-    async def _left_to_ledger(self, subject, op, way, arguments, work):
-        """For a call that can return before the database has it."""
+    async def _left_to_ledger(self, subject, op, way, arguments, work, may_raise=False):
+        """For a call that can return before the database has it: `end`, and all of a block's if outages are allowed."""
         number = self._journal.ask(subject, op, way, arguments)
-        await resolved(work())
-        self._being_sent.append((number, time.monotonic(), list(self.ledger._engine()._background_writes)))
+        outcome, answer = await _attempt(work)
+        if outcome not in DONE:
+            assert may_raise, f"{op} of {subject} raised: {outcome}, {answer}"
+            self._journal.told(number, outcome, answer)
+        elif op == "resize":  # in an outage it is dropped
+            self._journal.told(number, "unknown")
+        else:
+            self._being_sent.append((number, time.monotonic(), list(self.ledger._engine()._background_writes)))
 
     async def transaction(self, calls, pause=0):
         """Make calls through `using`, with a pause after each. They count as told once the transaction has ended."""
