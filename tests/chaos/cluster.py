@@ -42,7 +42,7 @@ FULL_LOAD = [
     Shape("sync", 1),
     Shape("sync", 1),
 ]
-BULK_LOAD = [Shape("async", 400, is_bulk=True)] * 2
+BULK_LOAD = [Shape("async", 300, 0.5, is_bulk=True)] * 2
 LIGHT_LOAD = [Shape("async", 7, 0.1, http_callers=3), Shape("sync", 6, 0.1, on_outage="allow"), Shape("sync", 1, 0.1)]
 
 

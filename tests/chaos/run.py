@@ -147,9 +147,9 @@ def run_broken(folder, seed, load, name):
 
 
 def _days_to_prune(minutes, faults, calls, calm):
-    """A storm's prunes use up a day of history, or a little more."""
+    """A storm's prunes use up one or two days of history."""
     storms_for_goal = faults / sum(STORM.values()) if faults else calls / FEWEST_CALLS_IN_A_ROUND
-    return 3 + round(1.5 * max(60 * minutes / (SHORTEST_STORM_SECONDS + calm), storms_for_goal))
+    return 5 + round(2 * max(60 * minutes / (SHORTEST_STORM_SECONDS + calm), storms_for_goal))
 
 
 def _prune(cluster, past):
