@@ -97,7 +97,7 @@ class Caller:
         self._numbers = itertools.count()
         self._is_async = isinstance(ledger, holdkeeper.AsyncLedger)
         self._connection = None
-        self._being_sent = []  # of (a call's number, when it returned, the ledger's writes that were going on then)
+        self._being_sent = []  # of (a call's number, when it returned, its hold, the writes that were going on then)
 
     def reference(self, prefix):
         return f"{prefix}{self._name}.{next(self._numbers)}"
@@ -135,7 +135,7 @@ class Caller:
             await resolved(handle.resize(**arguments))
         elif op != "note" and self.ledger._allows_outage:
             work = partial(getattr(handle, op), **arguments)
-            await self._left_to_ledger(subject, op, "block", arguments, work, may_raise=handle.reserved)
+            await self._left_to_ledger(subject, handle, op, "block", arguments, work)
         else:
             await self._journalled(subject, op, "block", handle, arguments)
 
@@ -150,7 +150,7 @@ class Caller:
         is_entered = outcome in (*DONE, "unreserved")
         yield block if is_entered else None
         if is_entered and self.ledger._allows_outage:
-            await self._left_to_ledger(subject, f"leave_{op}", "block", {}, stack.aclose, may_raise=block.reserved)
+            await self._left_to_ledger(subject, block, f"leave_{op}", "block", {}, stack.aclose)
         elif is_entered:
             number = self._journal.ask(subject, f"leave_{op}", "block", {})
             self._journal.told(number, *await _attempt(stack.aclose))
@@ -168,29 +168,30 @@ class Caller:
 
     async def end(self, subject, op, handle, actual):
         op, arguments = (f"leave_{op}", {}) if actual is None else ("settle", {"actual": actual})
-        await self._left_to_ledger(subject, op, "end", arguments, lambda: handle.end(actual))
+        await self._left_to_ledger(subject, handle, op, "end", arguments, lambda: handle.end(actual))
 
     def confirm_what_is_sent(self):
-        """A call that was left to the ledger counts as told once that has nothing left to send."""
+        """A call that was left to the ledger counts as told once that has nothing left to send for its hold."""
         while self._being_sent:
-            number, returned_at, writes = self._being_sent[0]
-            if not all(write.done() for write in writes) or self.ledger._engine().outbox:
+            number, returned_at, id, writes = self._being_sent[0]
+            if not all(write.done() for write in writes) or ("hold", id.hex) in self.ledger._engine().outbox._entries:
                 assert time.monotonic() < returned_at + MOST_SENDING_SECONDS, "The ledger is not sending what it keeps."
                 return
             self._journal.told(number, "ok")
             del self._being_sent[0]
 
-    async def _left_to_ledger(self, subject, op, way, arguments, work, may_raise=False):
+    async def _left_to_ledger(self, subject, handle, op, way, arguments, work):
         """For a call that can return before the database has it: `end`, and all of a block's if outages are allowed."""
         number = self._journal.ask(subject, op, way, arguments)
         outcome, answer = await _attempt(work)
         if outcome not in DONE:
-            assert may_raise, f"{op} of {subject} raised: {outcome}, {answer}"
+            assert handle.reserved and way != "end", f"{op} of {subject} raised: {outcome}, {answer}"
             self._journal.told(number, outcome, answer)
         elif op == "resize":  # in an outage it is dropped
             self._journal.told(number, "unknown")
         else:
-            self._being_sent.append((number, time.monotonic(), list(self.ledger._engine()._background_writes)))
+            writes = list(self.ledger._engine()._background_writes)
+            self._being_sent.append((number, time.monotonic(), handle.id, writes))
 
     async def transaction(self, calls, pause=0):
         """Make calls through `using`, with a pause after each. They count as told once the transaction has ended."""

@@ -1,4 +1,4 @@
-"""Blocks that ran unreserved in an outage. Their calls count as done once their ledger has nothing left to send."""
+"""Blocks that ran unreserved in an outage. Their calls count as done once their ledger has sent all for their hold."""
 
 from decimal import Decimal
 
