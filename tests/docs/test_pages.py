@@ -3,13 +3,16 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from decimal import Decimal
 
 import psycopg
 import pytest
 from support import environment, holdkeeper, require_program, sql
 from support.commands import BIN
+from support.examples import QUIET_NPM
 from support.pages import ROOT, code_blocks
 from support.provider import Provider
 from support.servers import Server
@@ -61,6 +64,17 @@ def test_the_readmes_examples_run(url, tmp_path):
         subprocess.run(["bash", "-ec", shell.replace("http://127.0.0.1:8300", server.origin)], env=env, check=True)
     holds = sql(url, "SELECT state, metadata ->> 'model' FROM holdkeeper.holds WHERE tenant = 'acme' ORDER BY held_at")
     assert holds == [("reconciled", None), ("reconciled", "gpt-4o"), ("held", None)]
+
+
+def test_the_sql_apis_example_runs_in_node(url, tmp_path):
+    require_program("npm")
+    [(_, program)] = code_blocks("docs/sql-api.md", "From Node.js")
+    shutil.copytree(ROOT / "tests/docs/node", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "main.js").write_text(program)
+    env = environment(url, QUIET_NPM)
+    subprocess.run(["npm", "ci"], env=env, cwd=tmp_path, check=True)
+    assert subprocess.check_output(["node", "main.js"], env=env, cwd=tmp_path, text=True) == "100\n"
+    assert sql(url, "SELECT amount FROM holdkeeper.charges ORDER BY at") == [(Decimal("0.31"),), (Decimal("-0.31"),)]
 
 
 def test_other_commands_parse():

@@ -2,15 +2,13 @@ import json
 import subprocess
 from decimal import Decimal
 
+import pytest
 from support import Proxy, holdkeeper, require_program
-from support.examples import copy_example, example_environment, running
+from support.examples import QUIET_NPM, copy_example, example_environment, running
 from support.pages import ROOT, code_blocks
 from support.servers import Server
 
 BLOCKS = code_blocks("examples/typescript/README.md")
-# npm may fetch the locked packages, and do nothing else on the network.
-QUIET = {f"npm_config_{name}": "false" for name in ("audit", "fund", "update_notifier")}
-QUIET |= {"npm_config_prefer_offline": "true", "npm_config_ignore_scripts": "true", "REDOCLY_TELEMETRY": "off"}
 
 
 def block(wanted):
@@ -25,7 +23,7 @@ def test_the_readme_runs_though_the_database_is_away_at_first(url, ledger, tmp_p
     with Proxy(url) as proxy:
         proxy.refuse()
         with Server(proxy.url) as server:
-            env = example_environment(url, QUIET | {"HOLDKEEPER_API": server.origin})
+            env = example_environment(url, QUIET_NPM | {"HOLDKEEPER_API": server.origin})
             env["no_proxy"] = env["NO_PROXY"] = "127.0.0.1"
             with running(["bash", "-ec", block("sh")], folder, env, **pipes) as shell:
                 printed = ""
@@ -50,6 +48,7 @@ def test_the_readme_runs_though_the_database_is_away_at_first(url, ledger, tmp_p
     holdkeeper(url, "check")
 
 
-def test_its_lock_names_no_registry():
-    packages = json.loads((ROOT / "examples/typescript/package-lock.json").read_text())["packages"]
+@pytest.mark.parametrize("folder", ["examples/typescript", "tests/docs/node"])
+def test_a_lock_names_no_registry(folder):
+    packages = json.loads((ROOT / folder / "package-lock.json").read_text())["packages"]
     assert all("integrity" in package and "resolved" not in package for name, package in packages.items() if name)

@@ -1,6 +1,5 @@
 """The SQL functions for budgets, credit and corrections: how they read their arguments, and what they return."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from uuid import uuid4
@@ -8,7 +7,6 @@ from uuid import uuid4
 import psycopg
 import pytest
 from psycopg.rows import namedtuple_row
-from support.pages import code_blocks
 
 from holdkeeper import Ledger
 
@@ -223,14 +221,6 @@ def test_what_is_not_understood_is_refused_by_name_and_leaves_the_transaction_us
     }
     assert wrong == {}
     assert connection.execute(records).fetchone() == before
-
-
-def test_the_manuals_calls_from_node_resolve_with_untyped_parameters(connection):
-    [(_, program)] = code_blocks("docs/sql-api.md", "From Node.js")
-    calls = re.findall(r'call\("(.*?)"', program)
-    for number, text in enumerate(calls):
-        connection.execute(f"PREPARE node_{number} AS SELECT status, message FROM holdkeeper.{text}")
-    assert len(calls) == 6
 
 
 def test_a_hosts_function_that_returns_a_result_outlives_a_refresh(connection, ledger, name):

@@ -9,6 +9,10 @@ from contextlib import contextmanager, suppress
 from support.commands import BIN, environment
 from support.pages import ROOT
 
+# npm may fetch the locked packages, and do nothing else on the network.
+QUIET_NPM = {f"npm_config_{name}": "false" for name in ("audit", "fund", "update_notifier")}
+QUIET_NPM |= {"npm_config_prefer_offline": "true", "npm_config_ignore_scripts": "true", "REDOCLY_TELEMETRY": "off"}
+
 
 def example_environment(url, extra=None):
     """With this Python first on the path, and no way to a real provider or through a proxy."""
