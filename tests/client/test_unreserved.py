@@ -408,6 +408,15 @@ def test_record_unreserved_joins_a_transaction_and_needs_no_room(direct, url):
     assert totals(url) == (Decimal("0.5"), 0)
 
 
+def test_record_unreserved_refuses_the_id_of_another_references_hold(direct, url):
+    taken = direct.record_unreserved("acme", 1, reference="job").id
+    for tenant, reference in [("acme", "another"), ("unknown", "job")]:
+        with pytest.raises(Conflict, match=f"Hold {taken} has another tenant or reference"):
+            direct.record_unreserved(tenant, 2, reference=reference, id=taken)
+    assert direct.record_unreserved("acme", 1, reference="job", id=taken).replayed
+    assert totals(url) == (1, 0)
+
+
 def test_a_cost_waits_for_a_transaction_that_is_adding_its_unknown_name(direct, url):
     with psycopg.connect(url) as connection:
         direct.using(connection).record_unreserved("unknown", 1, reference="first")

@@ -160,6 +160,17 @@ def test_no_way_in_makes_room_or_names_another_author(site, app, tenant):
         assert [answer["status"] for answer in mixed] == ["forbidden", "ok"]
 
 
+def test_calling_a_reserve_unreserved_work_gets_it_no_room(site, app, tenant):
+    late = {"op": "reserve", "tenant": tenant, "reference": "r", "amount": 101, "after_work": True}
+    with psycopg.connect(site.spender, autocommit=True) as connection:
+        assert statuses(connection, WAYS_IN, [late]) == {"over_budget"}
+        assert statuses(connection, WAYS_IN, [late | {"tenant": f"no {tenant}"}]) == {"unknown_tenant"}
+        [empty] = apply(connection, [late | {"amount": 0}])
+        resize = {"op": "resize", "hold_id": empty["hold_id"], "amount": 101, "after_work": True}
+        assert statuses(connection, WAYS_IN, [resize]) == {"over_budget"}
+    assert figures(app, tenant) == (0, 0, 100)
+
+
 def test_the_role_that_is_in_force_decides(site, tenant):
     names = site.names
 

@@ -203,6 +203,22 @@ def test_a_deleted_budget_is_left_nowhere_and_totals_stay(old_url, folder):
     assert problems(old_url) == []
 
 
+def test_names_that_have_only_unreserved_costs_keep_their_spend_unless_they_were_deleted(url):
+    move_clock(url, START)
+    with Ledger(url) as ledger:
+        ledger.set_budget("leaver", cap=1)
+        ledger.delete_budget("leaver")
+        for name in ("leaver", "user:1", "acct"):
+            ledger.record_unreserved(name, 2, reference="job")
+        move_clock(url, START + 40 * DAY)
+        assert (prune(url).rows["hold"], list(ledger.budgets()), problems(url)) == (3, [], [])
+        assert "leaver" not in dump(url)
+        ledger.set_default("user:", cap=10, period="lifetime")
+        ledger.set_budget("acct", prepaid=True)
+        assert (ledger.balance("user:1").available, ledger.grant("acct", 5).available) == (8, 3)
+    assert problems(url) == []
+
+
 def test_it_says_what_keeps_the_name_of_a_deleted_budget(url):
     move_clock(url, START)
     names = ["by-hold", "by-receipt", "by-settings", "by-nothing", "by-activity"]

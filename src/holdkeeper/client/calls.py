@@ -16,7 +16,7 @@ from holdkeeper.db.results import (
     hold_from,
     hold_from_view,
 )
-from holdkeeper.errors import HoldClosed
+from holdkeeper.errors import Conflict, HoldClosed
 from holdkeeper.model import Amount, Duration, Hold
 from holdkeeper.values import (
     new_id,
@@ -128,9 +128,12 @@ class Calls(CreditCalls, ReportCalls):
         It needs no room, and no budget. With `settle=False`, `total` is the cost so far, as in `progress`.
         """
         reserve = late_reserve(reserve_call(tenant, 0, None, to_text(reference, "reference"), also, metadata))
+        calls: list[Call] = [{"op": "settle" if settle else "progress", "amount": str(to_amount(total, "total"))}]
         if id is not None:
             reserve["hold_id"] = to_hold_id(id).hex
-        calls: list[Call] = [{"op": "settle" if settle else "progress", "amount": str(to_amount(total, "total"))}]
+            taken = yield from _one_hold("holdkeeper.get(%s::uuid)", reserve["hold_id"])
+            if taken and (taken.tenant, taken.reference) != (reserve["tenant"], reserve["reference"]):
+                raise Conflict(f"Hold {taken.id} has another tenant or reference; check them, or leave out `id`.")
         if not settle:
             calls.append({"op": "release", "hold_id": reserve["hold_id"], "note": RELEASE_REASON})
         while True:
