@@ -19,11 +19,12 @@ from holdkeeper.testing import set_clock
 
 LEVELS = pytest.mark.parametrize("level", list(IsolationLevel)[1:], ids=lambda level: level.name)
 DELETE_IDLE = "SELECT holdkeeper.delete_idle_budgets()"
-PAUSE_SYNCS = """
+PAUSE = """
     CREATE FUNCTION public.pause() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
         AS $$ BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END $$;
-    CREATE TRIGGER pause BEFORE INSERT ON holdkeeper.receipt FOR EACH ROW WHEN (NEW.op = 'sync')
-        EXECUTE FUNCTION public.pause()"""
+    CREATE TRIGGER pause BEFORE INSERT ON {} EXECUTE FUNCTION public.pause()"""
+PAUSE_SYNCS = PAUSE.format("holdkeeper.receipt FOR EACH ROW WHEN (NEW.op = 'sync')")
+PAUSE_BEFORE_LOCKING = PAUSE.format("holdkeeper.budget WHEN (current_setting('application_name') = 'paused')")
 NOON = utc("2026-05-12 12:00")
 
 
@@ -314,6 +315,26 @@ def test_a_block_survives_a_sync_that_waited_for_it(ledger, url, connect, backgr
     assert waiting.result()["status"] == "ok"
     balance = ledger.balance("team")
     assert (balance.mode, balance.cap) == ("blocked", 10 if is_pruned else 20)
+
+
+def test_a_change_that_was_planned_under_an_old_default_does_not_bring_that_back(ledger, url, connect, background):
+    ledger.set_default("user:", cap=10)
+    ledger.adjust("user:1", 1, reference="first")
+    sql(url, PAUSE_BEFORE_LOCKING)
+    pause, operator = connect(), connect()
+    pause.execute("SELECT pg_advisory_xact_lock(1)")
+    operator.execute("SET application_name = 'paused'")
+    waiting = background.submit(ledger.using(operator).set_budget, "user:1", mode="observe")
+    wait_for_lock_waiters(url)
+    ledger.set_default("user:", cap=20)
+    ledger.adjust("user:1", 1, reference="second")
+    pause.commit()
+    assert waiting.result().cap == 20
+    operator.commit()
+    ledger.run_tick()
+    recorded = """SELECT extra #>> '{budget, cap_usd}', extra #>> '{budget, mode}' FROM holdkeeper.audit
+                  WHERE extra ? 'budget' AND extra ->> 'tenant_id' = 'user:1' ORDER BY seq"""
+    assert sql(url, recorded) == [("10", None), ("20", None), ("20", "observe")]
 
 
 @pytest.mark.parametrize("kind", ["budget", "default"])

@@ -105,11 +105,19 @@ BEGIN
 END $$;
 
 -- Stores as_of() for a budget that is locked, with the records and the events that are due.
-CREATE OR REPLACE FUNCTION holdkeeper.bring_up_to_date(
-    old holdkeeper.budget, at timestamptz, is_used boolean, OUT new holdkeeper.budget
+CREATE OR REPLACE FUNCTION holdkeeper.bring_up_to_date(old holdkeeper.budget, at timestamptz, is_used boolean)
+RETURNS holdkeeper.budget LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN holdkeeper.store_up_to_date(
+        old, CASE WHEN holdkeeper.needs_resolving(old, is_used) THEN holdkeeper.resolved(old) ELSE old END,
+        at, is_used);
+END $$;
+
+-- The same, under the settings that `new` has.
+CREATE OR REPLACE FUNCTION holdkeeper.store_up_to_date(
+    old holdkeeper.budget, INOUT new holdkeeper.budget, at timestamptz, is_used boolean
 ) LANGUAGE plpgsql AS $$
 BEGIN
-    new := CASE WHEN holdkeeper.needs_resolving(old, is_used) THEN holdkeeper.resolved(old) ELSE old END;
     IF NOT holdkeeper.has_current_totals(new, at) THEN
         new := CASE WHEN new.prepaid THEN holdkeeper.caught_up(new, at) ELSE holdkeeper.with_spend_summed(new, at) END;
     END IF;

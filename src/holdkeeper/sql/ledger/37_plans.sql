@@ -196,7 +196,7 @@ BEGIN
         current_until = '-infinity', used_at = at;
 END $$;
 
--- Locks the plan's budgets, sees that they are as it found them, and stores it.
+-- Locks the plan's budgets, sees that they and their defaults are as it found them, and stores it.
 CREATE OR REPLACE FUNCTION holdkeeper.save_plan(plan holdkeeper.planned_budget[], actor text, lock_wait_ms integer)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -213,6 +213,8 @@ BEGIN
         FROM (SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked)) missing(name);
     END IF;
     at := holdkeeper.clock();
+    PERFORM holdkeeper.give_up(holdkeeper.refusal('busy', NULL))
+    FROM unnest(plan) WHERE NOT holdkeeper.has_current_settings(new);
     PERFORM holdkeeper.give_up(CASE WHEN (stored).own <> (old).own THEN holdkeeper.refusal('busy', NULL)
                                     ELSE holdkeeper.credit_refusal(stored, new, at) END)
     FROM unnest(plan),
@@ -222,7 +224,8 @@ BEGIN
     -- New settings can make an event due. Looking at many budgets would keep them locked too long, so in a large plan
     -- each gets its event at its next use.
     IF cardinality(names) <= 200 THEN
-        PERFORM holdkeeper.bring_up_to_date(budget, at, false) FROM holdkeeper.budget WHERE tenant_id = ANY (names);
+        PERFORM holdkeeper.store_up_to_date(budget, budget, at, false)
+        FROM holdkeeper.budget WHERE tenant_id = ANY (names);
     END IF;
 END $$;
 
