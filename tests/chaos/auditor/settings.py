@@ -59,6 +59,7 @@ class Request(NamedTuple):
     unset: tuple
     is_prune: bool
     actor: str
+    is_in_transaction: bool
 
 
 class Version(NamedTuple):
@@ -110,7 +111,9 @@ class Timelines:
         def add(timeline, given, is_done=call.is_done):
             fields, unset = (None, ()) if given is None else (_fields(given), given.get("unset", ()))
             is_prune = call.op == "sync" and given is None
-            request = Request(call.asked_at, call.ended_by, is_done, fields, unset, is_prune, call.actor)
+            request = Request(
+                call.asked_at, call.ended_by, is_done, fields, unset, is_prune, call.actor, call.way == "using"
+            )
             insort(timeline.requests, request, key=_asked_at)
 
         asked = call.arguments
@@ -146,7 +149,9 @@ class Timelines:
     def check_that_requests_took_effect(self):
         for name, timeline in [*self.budgets.items(), *self.defaults.items()]:
             for request in timeline.requests:
-                versions = timeline.during(request.asked_at, request.ended_by)
+                # A change in an open transaction has its record's time already, but others still see what it replaces.
+                uncommitted = [other for other in timeline.requests_at(request.asked_at) if other.is_in_transaction]
+                versions = timeline.during(min(map(_asked_at, [request, *uncommitted])), request.ended_by)
                 if request.is_done and not any(version.meets(request.fields) for version in versions):
                     self._findings.violate("on disk", f"{name}: {request} was acknowledged, and never took effect")
 
