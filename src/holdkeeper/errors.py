@@ -49,6 +49,10 @@ class SchemaError(HoldkeeperError):
     """The database lacks the schema that the call needs."""
 
 
+# The attributes of `OverBudget` that a refusal shows over HTTP.
+REFUSAL_FIGURES = ("tenant", "requested", "period", "cap", "spent", "held", "available", "resets_at")
+
+
 class OverBudget(HoldkeeperError):
     """The budget `tenant` has too little available."""
 

@@ -5,7 +5,15 @@ import logging
 
 import httpx2
 
-from holdkeeper.errors import Blocked, HoldkeeperError, InvalidInput, OverBudget, Unavailable, UnknownTenant
+from holdkeeper.errors import (
+    REFUSAL_FIGURES,
+    Blocked,
+    HoldkeeperError,
+    InvalidInput,
+    OverBudget,
+    Unavailable,
+    UnknownTenant,
+)
 from holdkeeper.llm.bounds import Unbounded
 from holdkeeper.llm.prices import Unpriced
 from holdkeeper.llm.routes import UnmeteredRoute
@@ -26,7 +34,6 @@ _ANSWERS: dict[type[HoldkeeperError], tuple[int, str]] = {
     HoldkeeperError: (500, "ledger_error"),
 }
 _TYPES = {400: "invalid_request_error", 402: "billing_error"}
-_FIGURES = ("tenant", "requested", "period", "cap", "spent", "held", "available", "resets_at")
 
 
 def refusal(request: httpx2.Request, error: HoldkeeperError) -> httpx2.Response:
@@ -40,7 +47,7 @@ def refusal(request: httpx2.Request, error: HoldkeeperError) -> httpx2.Response:
         message = f"The call was not sent, because the budget ledger {cause}. The log `holdkeeper` has the details."
 
     details = {"type": _TYPES.get(status, "api_error"), "code": code, "message": message}
-    figures = {name: getattr(error, name) for name in _FIGURES if hasattr(error, name)}
+    figures = {name: getattr(error, name) for name in REFUSAL_FIGURES if hasattr(error, name)}
     if "anthropic-version" in request.headers:
         body: dict[str, object] = {"type": "error", "error": details | figures}
     else:

@@ -11,7 +11,6 @@ from holdkeeper.server.problems import Code, Problem, quoted
 
 Linked = TypeVar("Linked", Hold, Budget)
 
-_FIGURES = ("tenant", "requested", "period", "cap", "spent", "held", "available", "resets_at")
 _CODE_BY_REFUSAL: dict[type[errors.HoldkeeperError], Code] = {
     errors.InvalidInput: "invalid_input",
     errors.UnknownTenant: "unknown_tenant",
@@ -67,8 +66,8 @@ class Scope:
             return Problem(code, "A budget that this counts against, outside the key's prefixes, refused it.")
         if isinstance(error, errors.UnknownTenant):
             return _unknown_tenant(error.tenant)
-        figures = {name: getattr(error, name) for name in _FIGURES} if isinstance(error, errors.OverBudget) else {}
-        return Problem(code, str(error), **figures)
+        names = errors.REFUSAL_FIGURES if isinstance(error, errors.OverBudget) else ()
+        return Problem(code, str(error), **{name: getattr(error, name) for name in names})
 
 
 def unknown_hold(id: UUID) -> Problem:
