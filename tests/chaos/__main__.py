@@ -10,7 +10,7 @@ from pathlib import Path
 from chaos.auditor import PROMISES
 from chaos.breaks import BREAKS
 from chaos.cluster import BULK_LOAD, FULL_LOAD, LIGHT_LOAD
-from chaos.run import CALM_SECONDS, run, run_broken
+from chaos.run import CALM_SECONDS, audit_again, run, run_broken
 
 
 def parse(arguments):
@@ -23,7 +23,8 @@ def parse(arguments):
     parser.add_argument("--light", action="store_true", help="a few unhurried callers")
     parser.add_argument("--bulk", action="store_true", help="add workers that make plain calls in large batches")
     parser.add_argument("--break", dest="broken", choices=BREAKS, help="break the product; the audit should fail")
-    parser.add_argument("--folder", type=Path, help="keep the journals and logs in a new folder under this one")
+    parser.add_argument("--folder", type=Path, help="keep the run's files in a new folder under this one")
+    parser.add_argument("--audit", type=Path, metavar="FOLDER", help="only audit the files of an earlier run again")
     return parser.parse_args(arguments)
 
 
@@ -42,6 +43,10 @@ def show_report(report):
     show("Calls by outcome", findings.outcomes)
     show("Events", findings.events)
     print(f"\nAudited {findings.holds:,} holds and {findings.records:,} records, from {report.seconds:.0f} s of work.")
+    show_violations(findings)
+
+
+def show_violations(findings):
     for promise, count in sorted(findings.violations.items()):
         print(f"\nVIOLATED [{promise}] {PROMISES[promise]} ({count:,} times)")
         for example in findings.examples[promise]:
@@ -50,9 +55,17 @@ def show_report(report):
 
 def main(arguments=None):
     options = parse(arguments)
+    if options.audit:
+        findings = audit_again(options.audit)
+        print(f"Audited {findings.holds:,} holds and {findings.records:,} records.")
+        show_violations(findings)
+        return 1 if findings.violations else 0
     folder = Path(tempfile.mkdtemp(prefix="holdkeeper-chaos-", dir=options.folder))
     load = (LIGHT_LOAD if options.light else FULL_LOAD) + (BULK_LOAD if options.bulk else [])
-    print(f"Seed {options.seed}. Journals and logs are in {folder}, and stay there after a failure.", flush=True)
+    print(
+        f"Seed {options.seed}. Its database, journals and logs are in {folder}, and stay there after a failure.",
+        flush=True,
+    )
     if options.broken:
         report = run_broken(folder, options.seed, load, options.broken)
     else:

@@ -109,10 +109,10 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, stack: ExitStack, folder, seed, load):
-        """Everything ends with `stack`."""
+    def __init__(self, stack: ExitStack, folder, seed, load, database_folder=None):
+        """Everything ends with `stack`. With no `database_folder`, the database is a throwaway."""
         self.folder, self._seed = folder, seed
-        self.server = stack.enter_context(LocalPostgres(settings=SETTINGS))
+        self.server = stack.enter_context(LocalPostgres(database_folder, settings=SETTINGS))
         self.url = migrated(self.server.url)
         stack.callback(os.environ.pop, CLOCK_OFFSET)
         self.move_clock(seconds_to_midnight=3600)

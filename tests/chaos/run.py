@@ -1,5 +1,6 @@
 """One run: storms and calms until its goals are met, then the audit."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,11 +13,12 @@ from support import holdkeeper, sql, wait_until
 from chaos import credit, limits, policy, pruner, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
-from chaos.cluster import Cluster
+from chaos.cluster import SETTINGS, Cluster
 from chaos.faults import STORM, Faults
 from chaos.journal import true_time
 from chaos.past import Past
 from chaos.plan import ARCHIVES
+from holdkeeper.local import LocalPostgres
 
 # A daemon needs 5 s of contact, and up to 5 s more for its next tick.
 CALM_SECONDS = 12
@@ -39,6 +41,7 @@ ESSENTIAL += ["HTTP call", "change by a key", "HTTP call with no answer: hang-up
 ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
 ESSENTIAL += ["pruned hold", "pruned adjustment", "pruned event", "erased budget", "late call on an old hold"]
 ESSENTIAL += ["open hold kept by pruning", "step of a prune that was cut short"]
+_DATABASE_FOLDER, _TIMES_FILE = "database", "times.json"
 _CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
@@ -71,7 +74,7 @@ class CallCounter:
 def run(folder, seed, load, *, minutes=0, faults=0, calls=0, calm=CALM_SECONDS):
     """Run until every minimum is met. If the audit then finds too little exercised, go on for a while."""
     with ExitStack() as stack:
-        cluster = Cluster(stack, folder, seed, load)
+        cluster = Cluster(stack, folder, seed, load, folder / _DATABASE_FOLDER)
         past = Past(cluster, _days_to_prune(minutes, faults, calls, calm))
         injector, count_calls = Faults(cluster, seed, past), CallCounter(folder)
         evening_job = cluster.play(stories.evening_job)
@@ -146,6 +149,12 @@ def run_broken(folder, seed, load, name):
                 return report
 
 
+def audit_again(folder):
+    """The findings on what a run has left in `folder`, for trying out a change to the auditor."""
+    with LocalPostgres(folder / _DATABASE_FOLDER, settings=SETTINGS) as server:
+        return _audit_when_sealed(server.url, folder)
+
+
 def _days_to_prune(minutes, faults, calls, calm):
     """A storm's prunes use up one or two days of history."""
     storms_for_goal = faults / sum(STORM.values()) if faults else calls / FEWEST_CALLS_IN_A_ROUND
@@ -192,10 +201,15 @@ def _audit_and_check(cluster, injector):
 
 
 def _audit(cluster, injector, caught_up_at=-inf):
-    """The daemons are still at work, so look for a snapshot in which everything is sealed."""
-    with psycopg.connect(cluster.url) as connection:
+    (cluster.folder / _TIMES_FILE).write_text(json.dumps({"outages": injector.outages, "caught_up_at": caught_up_at}))
+    return _audit_when_sealed(cluster.url, cluster.folder)
+
+
+def _audit_when_sealed(url, folder):
+    """Daemons may still be at work, so look for a snapshot in which everything is sealed."""
+    with psycopg.connect(url) as connection:
         connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         while connection.execute("SELECT FROM holdkeeper.audit_pending LIMIT 1").rowcount:
             connection.rollback()
-            sql(cluster.url, "SELECT holdkeeper.seal()")
-        return audit(connection, cluster.folder, injector.outages, caught_up_at)
+            sql(url, "SELECT holdkeeper.seal()")
+        return audit(connection, folder, **json.loads((folder / _TIMES_FILE).read_text()))

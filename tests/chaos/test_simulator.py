@@ -1,5 +1,6 @@
 """Short runs of the simulator. Each goes on until it has seen what it needs, so a slow machine only delays it."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,12 @@ from chaos.breaks import BREAKS
 pytestmark = pytest.mark.timeout(400)
 
 
-def test_a_short_run_with_every_fault_breaks_no_promise(tmp_path):
+def test_a_short_run_with_every_fault_breaks_no_promise(tmp_path, capsys):
     assert main(["--seed=1", "--minutes=0", "--light", f"--folder={tmp_path}"]) == 0
+    [audited] = re.findall(r"Audited [\d,]+ holds", capsys.readouterr().out)
+    [kept] = tmp_path.iterdir()
+    assert main([f"--audit={kept}"]) == 0
+    assert audited in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", BREAKS)
