@@ -140,7 +140,6 @@ def test_no_way_in_makes_room_or_names_another_author(site, app, tenant):
     ]
     stray_fields = [
         on_budget | {"op": "adjust", "hold_id": held},
-        on_budget | {"op": "adjust", "target": held},
         on_budget | {"op": "withdraw", "hold_id": held},
         {"op": "release", "hold_id": held, "amount": "NaN"},
         {"op": "settle", "hold_id": held, "amount": 1, "reference": "another job's"},
@@ -158,6 +157,16 @@ def test_no_way_in_makes_room_or_names_another_author(site, app, tenant):
 
         mixed = apply(connection, [room[0], on_budget | {"op": "reserve"}])
         assert [answer["status"] for answer in mixed] == ["forbidden", "ok"]
+
+
+@pytest.mark.parametrize("op", ["reserve", "adjust"])
+def test_the_fields_that_the_ledger_fills_in_are_ignored(site, app, tenant, op):
+    held = app.reserve(tenant, 5, ttl=None)
+    call = {"op": op, "tenant": tenant, "reference": "r", "amount": 1, "target": held.id, "problem": "none"}
+    with psycopg.connect(site.spender, autocommit=True) as connection:
+        assert statuses(connection, WAYS_IN[1:2], [call]) == {"ok"}
+        assert statuses(connection, WAYS_IN, [call]) == {"replayed"}
+    assert (app.get(held.id).charged, app.balance(tenant).available) == (0, 94)
 
 
 def test_calling_a_reserve_unreserved_work_gets_it_no_room(site, app, tenant):

@@ -68,7 +68,7 @@ BEGIN
             holdkeeper.name_problem('tenant', call.tenant),
             holdkeeper.name_problem('reference', call.reference),
             holdkeeper.amount_problem('amount', call.amount, signed => true),
-            CASE WHEN coalesce(call.hold_id, call.target) IS NOT NULL THEN call.op || ' takes no hold.' END,
+            CASE WHEN call.hold_id IS NOT NULL THEN call.op || ' takes no hold.' END,
             CASE WHEN call.also <> '{}' THEN holdkeeper.also_problem(call.also) END,
             CASE WHEN call.metadata IS NOT NULL THEN holdkeeper.metadata_problem(call.metadata) END);
     ELSIF call.hold_id IS NULL THEN

@@ -26,10 +26,10 @@ BEGIN
     FOR call IN SELECT * FROM json_populate_recordset(NULL::holdkeeper.call, batch) LOOP
         call.problem := holdkeeper.call_problem(call);
         call.amount := CASE WHEN call.problem IS NULL THEN holdkeeper.rounded(call.amount) END;
+        call.target := CASE WHEN NOT holdkeeper.names_tenant(call) THEN call.hold_id END;
         IF call.problem IS NOT NULL THEN
             NULL;
-        ELSIF NOT holdkeeper.names_tenant(call) THEN
-            call.target := call.hold_id;
+        ELSIF call.target IS NOT NULL THEN
             IF call.op = 'heartbeat' THEN
                 renewed_ids := array_append(renewed_ids, call.hold_id);
             ELSE
