@@ -1,6 +1,7 @@
 """Prints its figures as Markdown tables."""
 
 import argparse
+import math
 from pathlib import Path
 
 from bench import credit, http, limits, llm, prune, reports, scale, speed, upgrade
@@ -40,7 +41,8 @@ def report_speed(options):
     rows = []
     for row in speed.measure(options.rounds, options.seconds, options.only):
         rows.append(row)
-        ratio = judged(f"{row.ratio:.2f}x", row.ratio >= (row.target or 0))
+        # Rounded down, so that a near miss does not read as its target.
+        ratio = judged(f"{math.floor(row.ratio * 100) / 100:.2f}x", row.ratio >= (row.target or 0))
         line(
             row.work,
             row.disk,
