@@ -105,5 +105,8 @@ BREAKS = {
     ),
     "hold-not-archived": Break("5", _trigger(_PRUNING_STEP, "true", _DELETE_A_HOLD), needs_a_prune=True),
     "pruned-spend-forgotten": Break("5", _trigger(_PRUNING_STEP, "true", _FORGET_SPEND), needs_a_prune=True),
+    "pruned-days-unreported": Break(
+        "answers", _trigger("INSERT ON holdkeeper.pruned_total", "true", "NEW.own_charged := 0"), needs_a_prune=True
+    ),
     "recent-records-pruned": Break("pruning", _CUT_EVERYTHING, needs_a_prune=True),
 }

@@ -65,18 +65,27 @@ async def _attempt(work, is_retried=True):
     """The outcome and the answer of a call in Python."""
     try:
         result = await resolved(work())
-    except holdkeeper.OverBudget as refusal:
-        named = {name: getattr(refusal, name) for name in ("tenant", "requested", "period", "resets_at")}
-        return "blocked" if isinstance(refusal, holdkeeper.Blocked) else "over_budget", _figures(refusal) | named
-    except holdkeeper.UnknownTenant as refusal:
-        return "unknown_tenant", {"tenant": refusal.tenant}
-    except holdkeeper.Unavailable:
-        return "unknown", None
     except holdkeeper.HoldkeeperError as error:
-        if type(error) in REFUSALS:
-            return REFUSALS[type(error)], None
-        # On the host's own connection, an outage may come as any database error.
-        return ("error", repr(error)) if is_retried else ("unknown", None)
+        return _failure(error, is_retried)
+    return _success(result)
+
+
+def _failure(error, is_retried=True):
+    match error:
+        case holdkeeper.OverBudget():
+            named = {name: getattr(error, name) for name in ("tenant", "requested", "period", "resets_at")}
+            return "blocked" if isinstance(error, holdkeeper.Blocked) else "over_budget", _figures(error) | named
+        case holdkeeper.UnknownTenant():
+            return "unknown_tenant", {"tenant": error.tenant}
+        case holdkeeper.Unavailable():
+            return "unknown", None
+    if type(error) in REFUSALS:
+        return REFUSALS[type(error)], None
+    # On the host's own connection, an outage may come as any database error.
+    return ("error", repr(error)) if is_retried else ("unknown", None)
+
+
+def _success(result):
     match result:
         case holdkeeper.Hold():
             return DONE[result.replayed], _hold_answer(result.id, result)
@@ -95,7 +104,7 @@ class Caller:
         self.unfinished = []  # of (when to settle it, its reference, its id)
         self._name, self._url, self._journal = name, url, journal
         self._numbers = itertools.count()
-        self._is_async = isinstance(ledger, holdkeeper.AsyncLedger)
+        self.is_async = isinstance(ledger, holdkeeper.AsyncLedger)
         self._connection = None
         self._being_sent = []  # of (a call's number, when it returned, its hold, the writes that were going on then)
 
@@ -143,7 +152,7 @@ class Caller:
     async def block(self, subject, op, **arguments):
         """Gives the handle of `hold` or `attach`, or None if it was not entered."""
         stack, block = AsyncExitStack(), getattr(self.ledger, op)(**arguments)
-        enter = stack.enter_async_context if self._is_async else stack.enter_context
+        enter = stack.enter_async_context if self.is_async else stack.enter_context
         number = self._journal.ask(subject, op, "block", arguments)
         outcome, answer = await _attempt(lambda: enter(block))
         self._journal.told(number, outcome, answer)
@@ -157,11 +166,18 @@ class Caller:
 
     async def start(self, subject, op, deadline, **arguments):
         """The handle of `hold` or `attach`, entered without a `with`, or None."""
+        with suppress(holdkeeper.HoldkeeperError):
+            return await self.start_or_raise(subject, op, deadline, **arguments)
+        return None
+
+    async def start_or_raise(self, subject, op, deadline, **arguments):
         block, number = getattr(self.ledger, op)(**arguments), self._journal.ask(subject, op, "start", arguments)
-        outcome, answer = await _attempt(lambda: block.start(deadline=deadline))
-        self._journal.told(number, outcome, answer)
-        if outcome not in (*DONE, "unreserved"):
-            return None
+        try:
+            await resolved(block.start(deadline=deadline))
+        except holdkeeper.HoldkeeperError as error:
+            self._journal.told(number, *_failure(error))
+            raise
+        self._journal.told(number, *_success(block))
         if op == "hold" and deadline < MOST_SENDING_SECONDS:
             self._journal.ask(subject, "release", "deadline", {})  # it may come at any time, and has no answer
         return block
@@ -169,6 +185,10 @@ class Caller:
     async def end(self, subject, op, handle, actual):
         op, arguments = (f"leave_{op}", {}) if actual is None else ("settle", {"actual": actual})
         await self._left_to_ledger(subject, handle, op, "end", arguments, lambda: handle.end(actual))
+
+    def witness(self, subject, op, **facts):
+        """Journals something that has happened outside the ledger."""
+        self._journal.told(self._journal.ask(subject, op, "witness", facts), "ok")
 
     def confirm_what_is_sent(self):
         """A call that was left to the ledger counts as told once that has nothing left to send for its hold."""
@@ -236,7 +256,7 @@ class Caller:
 
     async def _execute(self, query, parameters=None):
         if self._connection is None:
-            kind = psycopg.AsyncConnection if self._is_async else psycopg.Connection
+            kind = psycopg.AsyncConnection if self.is_async else psycopg.Connection
             self._connection = await resolved(kind.connect(self._url, autocommit=True, row_factory=namedtuple_row))
         return await resolved(self._connection.execute(query, parameters, prepare=False))
 

@@ -46,6 +46,10 @@ POTS = [name for name in BUDGETS if name.startswith("model:")]
 LIMITED = [name for name in BUDGETS if name not in ("key:2", "overnight", "quiet", "roomy", "bulky")]
 
 JOB_PREFIX = "job:"  # covered by the policy
+MODEL_CALL_PREFIX = "completion:"
+
+# The ways of journal entries that are no calls: a release that a deadline may make, and a fact for the auditor.
+NOT_CALLS = ("deadline", "witness")
 
 # What each key can do, and its prefixes. Those leave out the organisations, the team and the company.
 KEYS = {

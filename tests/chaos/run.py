@@ -10,14 +10,15 @@ from math import inf
 import psycopg
 from support import holdkeeper, sql, wait_until
 
-from chaos import credit, limits, policy, pruner, stories
+from chaos import credit, limits, model_calls, policy, pruner, stories
 from chaos.auditor import Findings, audit
 from chaos.breaks import BREAKS
 from chaos.cluster import SETTINGS, Cluster
 from chaos.faults import STORM, Faults
 from chaos.journal import true_time
 from chaos.past import Past
-from chaos.plan import ARCHIVES
+from chaos.plan import ARCHIVES, NOT_CALLS
+from holdkeeper import Ledger
 from holdkeeper.local import LocalPostgres
 
 # A daemon needs 5 s of contact, and up to 5 s more for its next tick.
@@ -39,6 +40,7 @@ ESSENTIAL += ["renewal", "rollover", "credit kept over a renewal", "give-back to
 ESSENTIAL += ["credit.low when credit lapsed"]
 ESSENTIAL += ["HTTP call", "change by a key", "HTTP call with no answer: hang-up", "withdrawn reserve"]
 ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
+ESSENTIAL += ["model call refused with 402", *(f"model call charged: {kind}" for kind in model_calls.KINDS)]
 ESSENTIAL += ["pruned hold", "pruned adjustment", "pruned event", "erased budget", "late call on an old hold"]
 ESSENTIAL += ["open hold kept by pruning", "step of a prune that was cut short"]
 _DATABASE_FOLDER, _TIMES_FILE = "database", "times.json"
@@ -66,7 +68,8 @@ class CallCounter:
         for path in self._folder.glob("*.journal"):
             with path.open("rb") as journal:
                 journal.seek(self._offsets.get(path, 0))
-                self._count += journal.read().count(b'["ask",')
+                lines = journal.read()
+                self._count += lines.count(b'["ask",') - sum(lines.count(f'"{way}",'.encode()) for way in NOT_CALLS)
                 self._offsets[path] = journal.tell()
         return self._count
 
@@ -207,9 +210,10 @@ def _audit(cluster, injector, caught_up_at=-inf):
 
 def _audit_when_sealed(url, folder):
     """Daemons may still be at work, so look for a snapshot in which everything is sealed."""
-    with psycopg.connect(url) as connection:
+    with psycopg.connect(url) as connection, Ledger(url) as ledger:
         connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         while connection.execute("SELECT FROM holdkeeper.audit_pending LIMIT 1").rowcount:
             connection.rollback()
             sql(url, "SELECT holdkeeper.seal()")
-        return audit(connection, folder, **json.loads((folder / _TIMES_FILE).read_text()))
+        spend = ledger.using(connection).spend("2000-01-01", "2099-12-31")  # all of the run and its past
+        return audit(connection, folder, spend, **json.loads((folder / _TIMES_FILE).read_text()))

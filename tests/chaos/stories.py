@@ -8,12 +8,14 @@ from contextlib import suppress
 from chaos import credit, limits
 from chaos.caller import resolved
 from chaos.journal import true_time
+from chaos.model_calls import call_model
 from chaos.plan import (
     ACCOUNTS,
     BUDGETS,
     DEFAULTS,
     JOB_PREFIX,
     LIMITED,
+    MODEL_CALL_PREFIX,
     PERIODS,
     POTS,
     PROJECTS,
@@ -161,6 +163,11 @@ async def callbacks(caller):
         await caller.end(subject, op, handle, actual)
 
 
+async def model_call(caller):
+    asked = new_hold(caller, MODEL_CALL_PREFIX)
+    await call_model(caller, asked["tenant"], asked["also"], asked["ttl"], subject=asked["reference"])
+
+
 async def job(caller):
     """Its hold is the policy's to close, even if it has a lease."""
     chance, asked = caller.random.random, new_hold(caller, JOB_PREFIX, ttls=(None, 1))
@@ -289,7 +296,7 @@ ON_HTTP = {
     duplicate_delivery: 1,
     forgotten_hold: 0.1,
 }
-ON_BLOCKS = {block: 9, callbacks: 5}
+ON_BLOCKS = {block: 9, callbacks: 5, model_call: 4}
 ON_THE_LEDGER = ON_HTTP | ON_BLOCKS | {queued_task: 3, limits.sync: 0.5, operator: 0.2}
 ON_A_CONNECTION = {request_in_sql: 2, request_in_procedures: 2, request_in_transactions: 2, late_report: 1}
 ON_A_CONNECTION |= {

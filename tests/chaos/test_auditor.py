@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from chaos.auditor.evidence import Call, Case
+from chaos.auditor.findings import Findings
+from chaos.auditor.model_calls import check_model_call
 from chaos.auditor.settings import Request, Settings, Timelines, Version
 from chaos.auditor.unreserved import check_unreserved
 
@@ -41,3 +44,32 @@ def test_an_unreserved_cost_may_be_on_the_hold_of_an_earlier_reserve(earlier_res
     )
     check_unreserved(case)
     assert len(found) == violations
+
+
+ADMITTED, REFUSED = (Call(0, "hold", "start", {}, 0, outcome) for outcome in ("ok", "over_budget"))
+REQUEST = Call(1, "model_request", "witness", {"kind": "stream", "least": "2", "most": "2"}, 1, "ok")
+SETTLE = Call(2, "settle", "end", {"actual": "2"}, 2, "ok")
+REPLY = Call(3, "model_reply", "witness", {"status": 200, "refusal": None}, 3, "ok")
+REFUSAL = REPLY._replace(arguments={"status": 402, "refusal": "over_budget"})
+
+
+@pytest.mark.parametrize(
+    ("calls", "charges", "violated"),
+    [
+        ([ADMITTED, REQUEST, SETTLE, REPLY], ["3", "-1"], []),
+        ([ADMITTED, REQUEST], ["1"], []),  # killed in mid-stream
+        ([ADMITTED, REQUEST, SETTLE._replace(outcome="unknown"), REPLY], [], []),  # killed in an outage
+        ([REFUSED, REFUSAL], [], []),
+        ([REFUSED, REQUEST, REFUSAL], [], ["1"]),
+        ([ADMITTED, REQUEST, REQUEST, SETTLE, REPLY], ["2"], ["1"]),
+        ([ADMITTED, REFUSAL], [], ["answers"]),
+        ([ADMITTED, REQUEST, REPLY], [], ["3"]),
+        ([ADMITTED, REQUEST, SETTLE._replace(arguments={"actual": "1"}), REPLY], ["1"], ["3"]),
+        ([ADMITTED, REQUEST, SETTLE, REPLY], ["2", "2"], ["3"]),
+    ],
+)
+def test_a_model_call_is_sent_only_if_admitted_and_costs_its_usage_unless_killed(calls, charges, violated):
+    case = Case("completion:1", Findings())
+    case.calls, case.charges = calls, [{"amount": amount} for amount in charges]
+    check_model_call(case)
+    assert list(case.findings.violations) == violated

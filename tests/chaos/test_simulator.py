@@ -32,7 +32,7 @@ def test_the_auditor_catches_a_broken_product_under_the_right_promise(name, tmp_
 
 
 def test_every_promise_has_a_break():
-    assert {broken.promise for broken in BREAKS.values()} == set(PROMISES) - {"answers"}
+    assert {broken.promise for broken in BREAKS.values()} == set(PROMISES)
 
 
 def test_the_auditor_imports_nothing_from_the_product():

@@ -16,7 +16,7 @@ _OUTCOMES += ("refused_outside", "unreserved", "unknown_hold")
 # A call that has had no answer is carried out within this time, or never.
 _UNANSWERED_SECONDS = 30
 _BY_SUBJECT = f"""
-    WITH hold AS NOT MATERIALIZED (  -- one that was withdrawn has its first reference only in its metadata
+    WITH hold AS NOT MATERIALIZED (  -- a model call's, or one that was withdrawn, has its subject only in its metadata
         SELECT *, coalesce(metadata ->> 'reference', idempotency_key) AS subject FROM every_hold)
     SELECT subject COLLATE "C", 'calls' AS source, 0::bigint AS place, call AS body FROM journalled
     UNION ALL

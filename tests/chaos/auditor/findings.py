@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from chaos.plan import NOT_CALLS
+
 PROMISES = {
     "1": "A reserve never takes a budget past what it has available.",
     "2": "A hold closes once.",
@@ -35,6 +37,8 @@ class Findings:
             self.examples[promise].append(text)
 
     def count(self, call):
+        if call.way in NOT_CALLS:
+            return
         self.calls[call.op] += 1
         self.ways[call.way] += 1
         self.outcomes[call.outcome] += 1

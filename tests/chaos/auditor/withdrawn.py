@@ -5,7 +5,8 @@ from chaos.auditor.evidence import Case
 
 def each_hold(case):
     """A case for each withdrawn hold, and last what is left: that of the hold that has the reference, if any."""
-    withdrawn = [row for row in case.rows if row["reference"] != case.subject]
+    # A hold that was given no reference has its id for one.
+    withdrawn = [row for row in case.rows if row["reference"] not in (case.subject, row["id"].replace("-", ""))]
     unanswered = [call for call in case.possible("reserve") if call.way == "http" and call.outcome == "unknown"]
     if len(withdrawn) > len(unanswered):
         case.violate("4", f"{len(withdrawn)} holds were withdrawn, after {len(unanswered)} reserves with no answer")
