@@ -317,24 +317,73 @@ def test_a_block_survives_a_sync_that_waited_for_it(ledger, url, connect, backgr
     assert (balance.mode, balance.cap) == ("blocked", 10 if is_pruned else 20)
 
 
-def test_a_change_that_was_planned_under_an_old_default_does_not_bring_that_back(ledger, url, connect, background):
+@pytest.fixture
+def overtaken(ledger, url, connect, background):
+    """Hold a set_budget of user:1 between its plan and its lock, until `meanwhile` is done. Return its balance."""
+
+    def run(meanwhile, **settings):
+        sql(url, PAUSE_BEFORE_LOCKING)
+        pause, operator = connect(), connect()
+        pause.execute("SELECT pg_advisory_xact_lock(1)")
+        operator.execute("SET application_name = 'paused'")
+        waiting = background.submit(ledger.using(operator).set_budget, "user:1", **settings)
+        wait_for_lock_waiters(url)
+        meanwhile()
+        pause.commit()
+        balance = waiting.result()
+        operator.commit()
+        return balance
+
+    return run
+
+
+def test_a_change_that_was_planned_under_an_old_default_does_not_bring_that_back(ledger, url, overtaken):
+    def raise_and_use():
+        ledger.set_default("user:", cap=20)
+        ledger.adjust("user:1", 1, reference="second")
+
     ledger.set_default("user:", cap=10)
     ledger.adjust("user:1", 1, reference="first")
-    sql(url, PAUSE_BEFORE_LOCKING)
-    pause, operator = connect(), connect()
-    pause.execute("SELECT pg_advisory_xact_lock(1)")
-    operator.execute("SET application_name = 'paused'")
-    waiting = background.submit(ledger.using(operator).set_budget, "user:1", mode="observe")
-    wait_for_lock_waiters(url)
-    ledger.set_default("user:", cap=20)
-    ledger.adjust("user:1", 1, reference="second")
-    pause.commit()
-    assert waiting.result().cap == 20
-    operator.commit()
+    assert overtaken(raise_and_use, mode="observe").cap == 20
     ledger.run_tick()
     recorded = """SELECT extra #>> '{budget, cap_usd}', extra #>> '{budget, mode}' FROM holdkeeper.audit
                   WHERE extra ? 'budget' AND extra ->> 'tenant_id' = 'user:1' ORDER BY seq"""
     assert sql(url, recorded) == [("10", None), ("20", None), ("20", "observe")]
+
+
+@pytest.mark.parametrize("has_shorter_default", [False, True])
+def test_a_change_does_not_take_a_budget_from_a_default_that_it_began_to_follow_meanwhile(
+    ledger, overtaken, has_shorter_default
+):
+    def make_follower():
+        ledger.set_default("user:", cap=10, also=["acme"])
+        spend(ledger, 1, "user:1")
+
+    if has_shorter_default:
+        ledger.set_default("u", cap=50)
+    assert overtaken(make_follower, cap=5).cap == 5
+    spend(ledger, 1, "user:1")
+    assert ledger.balance("acme").spent == 2
+
+
+def test_a_follower_whose_default_is_gone_can_be_changed_under_a_shorter_one(ledger):
+    ledger.set_default("u", cap=50)
+    ledger.set_default("user:", cap=10)
+    spend(ledger, 1, "user:1")
+    ledger.delete_default("user:")
+    assert ledger.set_budget("user:1", mode="observe").cap == 50
+
+
+@pytest.mark.parametrize("level", list(IsolationLevel)[2:], ids=lambda level: level.name)
+def test_an_old_snapshot_cannot_take_a_block_that_has_gone_for_its_own(ledger, connect, level):
+    ledger.set_budget("acme", mode="blocked")
+    old = connect(level)
+    assert ledger.using(old).set_budget("acme", mode="blocked").mode == "blocked"
+    old.commit()
+    old.execute("SELECT 1")
+    ledger.set_budget("acme", mode="enforce")
+    with pytest.raises(SerializationFailure):
+        ledger.using(old).set_budget("acme", mode="blocked")
 
 
 @pytest.mark.parametrize("kind", ["budget", "default"])

@@ -87,7 +87,11 @@ BEGIN
 END $$;
 
 DROP TYPE IF EXISTS holdkeeper.planned_budget CASCADE;
-CREATE TYPE holdkeeper.planned_budget AS (old holdkeeper.budget, new holdkeeper.budget);
+CREATE TYPE holdkeeper.planned_budget AS (
+    old      holdkeeper.budget,
+    new      holdkeeper.budget,
+    followed text  -- the default that its row named; `old` has another if that one is deleted
+);
 
 -- One budget before and after. `new` is NULL if there is no difference.
 CREATE OR REPLACE FUNCTION holdkeeper.plan_budget(name text, given jsonb, is_sync boolean, prefixes text[])
@@ -95,6 +99,7 @@ RETURNS holdkeeper.planned_budget LANGUAGE plpgsql AS $$
 DECLARE
     subject CONSTANT text := 'Budget ' || to_json(left(name, 255));
     old holdkeeper.budget := holdkeeper.stored_budget(name);
+    followed CONSTANT text := old.follows;
     new holdkeeper.budget;
     inherited jsonb;  -- its settings, or those that it would take at its first use
     was_to_have_caps boolean;  -- so a prepaid default must not decide
@@ -107,7 +112,7 @@ BEGIN
         PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(
             subject, old.settings || old.own, (holdkeeper.resolved(holdkeeper.deleted(old))).settings, prefixes))
         WHERE prefixes IS NOT NULL AND (old.defined OR old.own ? 'also');
-        RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END);
+        RETURN ROW(old, CASE WHEN old.defined OR old.own <> '{}' THEN holdkeeper.deleted(old) END, followed);
     END IF;
     PERFORM holdkeeper.give_up(holdkeeper.invalid(subject, holdkeeper.name_problem('tenant', name)));
     new := CASE WHEN old.defined THEN old ELSE holdkeeper.resolved(old) END;
@@ -127,7 +132,7 @@ BEGIN
     PERFORM holdkeeper.give_up(holdkeeper.outside_links_refusal(subject, inherited, new.settings, prefixes))
     WHERE prefixes IS NOT NULL;
     new.is_synced := old.is_synced OR (is_sync AND (NOT old.defined OR old.own = '{}'));
-    RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END);
+    RETURN ROW(old, CASE WHEN new.own <> old.own OR NOT old.defined THEN new END, followed);
 END $$;
 
 -- The refusal of links that would be missing, circular or too many, or of the deletion of what a link needs. Or NULL.
@@ -196,6 +201,14 @@ BEGIN
         current_until = '-infinity', used_at = at;
 END $$;
 
+-- True if the budget or its default has changed since the step was planned. A first use that gave it the default that
+-- the step gives it too is no change, or traffic could keep a large sync from ever being stored.
+CREATE OR REPLACE FUNCTION holdkeeper.is_outdated(step holdkeeper.planned_budget, stored holdkeeper.budget)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT stored.own <> (step.old).own OR NOT holdkeeper.has_current_settings(step.new)
+        OR (stored.follows IS DISTINCT FROM step.followed AND stored.follows IS DISTINCT FROM (step.new).follows)
+$$;
+
 -- Locks the plan's budgets, sees that they and their defaults are as it found them, and stores it.
 CREATE OR REPLACE FUNCTION holdkeeper.save_plan(plan holdkeeper.planned_budget[], actor text, lock_wait_ms integer)
 RETURNS void LANGUAGE plpgsql AS $$
@@ -213,13 +226,11 @@ BEGIN
         FROM (SELECT unnest(names) EXCEPT SELECT tenant_id COLLATE "default" FROM unnest(locked)) missing(name);
     END IF;
     at := holdkeeper.clock();
-    PERFORM holdkeeper.give_up(holdkeeper.refusal('busy', NULL))
-    FROM unnest(plan) WHERE NOT holdkeeper.has_current_settings(new);
-    PERFORM holdkeeper.give_up(CASE WHEN (stored).own <> (old).own THEN holdkeeper.refusal('busy', NULL)
+    PERFORM holdkeeper.give_up(CASE WHEN holdkeeper.is_outdated(step, stored) THEN holdkeeper.refusal('busy', NULL)
                                     ELSE holdkeeper.credit_refusal(stored, new, at) END)
-    FROM unnest(plan),
+    FROM unnest(plan) step,
          LATERAL (SELECT budget FROM holdkeeper.budget WHERE tenant_id = (new).tenant_id OFFSET 0) now(stored)
-    WHERE (stored).own <> (old).own OR (stored).prepaid OR (old).prepaid;
+    WHERE holdkeeper.is_outdated(step, stored) OR (stored).prepaid OR (old).prepaid;
     PERFORM holdkeeper.save_settings(ARRAY(SELECT new FROM unnest(plan)), actor, at);
     -- New settings can make an event due. Looking at many budgets would keep them locked too long, so in a large plan
     -- each gets its event at its next use.
@@ -258,7 +269,13 @@ BEGIN
     IF (call -> 'dry_run')::boolean THEN
         PERFORM holdkeeper.give_up(holdkeeper.credit_refusal(old, new, holdkeeper.clock()))
         FROM unnest(plan) WHERE (old).prepaid;
-    ELSIF plan <> '{}' THEN
+        RETURN differences;
+    END IF;
+    -- An old snapshot may show no difference where there is one. Locking a row that has changed since then fails.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM holdkeeper.lock_free_budgets(ARRAY(SELECT jsonb_object_keys(call -> 'budgets')));
+    END IF;
+    IF plan <> '{}' THEN
         PERFORM holdkeeper.save_plan(plan, call ->> 'actor', CASE WHEN is_sync THEN 150 ELSE lock_wait_ms END);
     END IF;
     RETURN differences;
