@@ -67,10 +67,11 @@ $$;
 CREATE OR REPLACE FUNCTION holdkeeper.nanoseconds(at timestamptz) RETURNS bigint
 LANGUAGE sql STABLE AS $$ SELECT (extract(epoch FROM at) * 1000000)::bigint * 1000 $$;
 
--- For reading: the records that are still to be sealed, as the chain will have them.
+-- For reading: the records that are still to be sealed, as the chain will have them. The table's file never shrinks, so
+-- the condition, which every row meets, lets a query use the index instead of reading all of its empty pages.
 CREATE OR REPLACE VIEW holdkeeper.unsealed AS
 SELECT id, hold_id, holdkeeper.nanoseconds(at) AS ts_ns, holdkeeper.record_fields(pending)::jsonb AS extra
-FROM holdkeeper.audit_pending pending;
+FROM holdkeeper.audit_pending pending WHERE id > 0;
 
 -- Those that pruning has carried over, then the chain, then those. `place` gives their order.
 CREATE OR REPLACE VIEW holdkeeper.every_record AS
