@@ -1,5 +1,8 @@
 """Pruning that is killed, raced, or short of a place for its archives."""
 
+import ctypes
+import errno
+import os
 import resource
 import signal
 import subprocess
@@ -183,24 +186,53 @@ def test_a_check_that_pruning_overtakes_starts_again(old_url, monkeypatch):
     assert next(pages) > 3
 
 
-def test_a_folder_that_will_not_do_stops_it_before_anything_is_deleted(postgres, history_template, old_url, tmp_path):
-    def fill_up():  # there is room for the first archive, but not for the second
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+def room_for(size):
+    """The kernel then refuses to write past that size of a file, as it does on a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
+
+def obey_file_modes():
+    """Root can write anywhere, so the program that it starts next gets none of its privileges."""
+    set_securebits, no_root = 28, 1
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).prctl(set_securebits, ctypes.c_ulong(no_root)) == 0
+
+
+def test_a_folder_that_will_not_do_stops_it_before_anything_is_deleted(postgres, history_template, old_url, tmp_path):
     copy = postgres.create_database(history_template[0])
     prune(copy, tmp_path / "foreign")
     postgres.drop_database(copy)
+    first, second, _ = (path.stat().st_size for path in sorted((tmp_path / "foreign").iterdir()))
+    assert first < 2000 < second
     (tmp_path / "file").touch()
+    (tmp_path / "read-only").mkdir(0o500)
     rows = stored_rows(old_url)
     for name, cause, limit in [
-        ("full", "File too large", fill_up),
+        ("full", "full (File too large)", room_for(2000)),
+        ("full", "Cannot write a temporary file", room_for(50)),
+        ("read-only", "read-only (Permission denied)", obey_file_modes),
         ("file/in", "Not a directory", None),
         ("foreign", "another database's archive", None),
     ]:
         options = ("--keep=35d", "--apply", "--archive", tmp_path / name)
-        assert cause in holdkeeper(old_url, "prune", *options, expect=1, preexec_fn=limit).stderr
+        # Under a limit on sizes, Python would cache cut-off bytecode, which breaks later imports.
+        limited = {"preexec_fn": limit, "env": {"PYTHONDONTWRITEBYTECODE": "1"}} if limit else {}
+        assert cause in holdkeeper(old_url, "prune", *options, expect=1, **limited).stderr
         assert stored_rows(old_url) == rows
     assert list((tmp_path / "full").iterdir()) == []
+
+
+def test_a_full_disk_that_only_a_flush_reports_stops_it_before_anything_is_deleted(old_url, folder, monkeypatch):
+    def flush(descriptor):
+        if len(list(folder.iterdir())) == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    rows = stored_rows(old_url)
+    monkeypatch.setattr(os, "fsync", flush)
+    with pytest.raises(HoldkeeperError, match=r"Cannot write archives .*No space left"):
+        prune(old_url, folder)
+    assert stored_rows(old_url) == rows
+    assert list(folder.iterdir()) == []
 
 
 def test_a_reserve_whose_reference_is_pruned_under_it_gets_a_new_hold(old_url, holds):

@@ -37,14 +37,19 @@ def unwatched(items: Iterable[T], count: int | None, title: str) -> Iterable[T]:
 
 def spooled(items: Iterable[T], watch: Watch, title: str) -> Iterator[T]:
     """Take all the items, and only then give them, watched. They wait in a file, since there may be very many."""
-    with TemporaryFile() as spool:
-        count = 0
-        for item in items:
-            pickle.dump(item, spool)
-            count += 1
-        spool.seek(0)
-        if count:
-            yield from watch((pickle.load(spool) for _ in range(count)), count, title)
+    try:
+        with TemporaryFile() as spool:
+            count = 0
+            for item in items:
+                pickle.dump(item, spool)
+                count += 1
+            spool.seek(0)
+            if count:
+                yield from watch((pickle.load(spool) for _ in range(count)), count, title)
+    except OSError as error:
+        raise HoldkeeperError(
+            f"Cannot write a temporary file ({error.strerror}); make room or set TMPDIR, and prune again."
+        ) from None
 
 
 @dataclass(slots=True)
