@@ -241,14 +241,23 @@ def test_progress_finds_that_the_hold_has_expired(ledger, url):
     assert totals(url) == (2, 0)
 
 
-def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_thread(url, monkeypatch):
+def stream_in_a_with(ledger):
+    with ledger.hold("acme", 10) as hold:
+        hold.note("1.50")
+        yield
+
+
+def stream_that_calls_end(ledger):
+    hold = ledger.hold("acme", 10).start(deadline=600)
+    try:
+        yield
+    finally:
+        hold.end("1.50")
+
+
+@pytest.mark.parametrize("stream", [stream_in_a_with, stream_that_calls_end])
+def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_thread(url, monkeypatch, stream):
     with Ledger(url, timeout=5) as ledger:
-
-        def stream():
-            with ledger.hold("acme", 10) as hold:
-                hold.note("1.50")
-                yield
-
         worker, collected_on = ledger._engine().batcher._calls._workers[0], []
 
         def collect_and_send(*args, send=worker.send):
@@ -256,7 +265,7 @@ def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_
             gc.collect()
             return send(*args)
 
-        cycle = [stream()]
+        cycle = [stream(ledger)]
         next(cycle[0])
         cycle.append(cycle)
         monkeypatch.setattr(worker, "send", collect_and_send)
@@ -265,3 +274,15 @@ def test_a_dropped_stream_is_charged_even_if_it_is_collected_on_the_ledgers_own_
         ledger.adjust("acme", 1)
     assert collected_on
     assert totals(url) == (Decimal("2.5"), 0)
+
+
+@pytest.mark.parametrize("stream", [stream_in_a_with, stream_that_calls_end])
+def test_a_closed_stream_is_charged_even_if_no_thread_can_be_started_for_it(url, monkeypatch, stream):
+    def no_thread(*args):
+        raise RuntimeError("can't start new thread")
+
+    with Ledger(url) as ledger:
+        next(begun := stream(ledger))
+        monkeypatch.setattr(ledger._engine(), "start_background_write", no_thread)
+        begun.close()
+        wait_until(lambda: totals(url) == (Decimal("1.5"), 0))

@@ -118,19 +118,21 @@ class _Block:
         hold = self._hold
         return hold.engine.start_background_write("exit", lambda: hold.finish(is_silent=is_silent))
 
-    def _end(self, actual: Amount | None) -> Future[None] | None:
-        """Set the last writes going. Returns them if they are worth waiting for."""
-        hold, state = self._hold, self._state
+    def _prepare_end(self, actual: Amount | None) -> None:
+        state = self._state
         if state.pid != os.getpid():
             raise HoldkeeperError("Only the process that started the block can end it; call settle or release.")
         if actual is not None:
             state.begin_closing(state.call("settle", amount=str(to_amount(actual, "actual"))))
         if self._deadline:
-            hold.engine.deadlines.take(self._deadline)
-        if self._mark_ended() and hold.is_worth_waiting(is_silent=True):
+            self._hold.engine.deadlines.take(self._deadline)
+
+    def _start_last_writes(self) -> Future[None] | None:
+        """Returns them if they are worth waiting for."""
+        if self._mark_ended() and self._hold.is_worth_waiting(is_silent=True):
             with suppress(RuntimeError):  # no thread could be started
                 return self._finish_in_background(is_silent=True)
-        hold.finish_later()
+        self._hold.finish_later()
         return None
 
 
@@ -146,7 +148,10 @@ class HoldBlock(_Block, Blocking):
 
     def end(self, actual: Amount | None = None) -> None:
         """Settle at `actual`, or else leave the block as a `with` would. A failure is logged, and the cost is kept."""
-        if writes := self._end(actual):
+        self._prepare_end(actual)
+        if isinstance(sys.exception(), GeneratorExit) and self._mark_ended():
+            self._leave_in_closing_generator()
+        elif writes := self._start_last_writes():
             wait([writes], self._hold.engine.database.timeout)
 
     def __enter__(self) -> Self:
@@ -156,11 +161,18 @@ class HoldBlock(_Block, Blocking):
         if not self._mark_ended():
             return
         if error_type is GeneratorExit:
-            # The garbage collector closes a generator on any thread, even one that these writes would wait for.
-            writes = self._hold.engine.start_background_write("exit", lambda: self._leave(is_silent=True))
-            wait([writes], _GENERATOR_EXIT_SECONDS)
+            self._leave_in_closing_generator()
         else:
             self._leave(is_silent=error_type is not None)
+
+    def _leave_in_closing_generator(self) -> None:
+        """The garbage collector closes a generator on any thread, even one that the last writes would wait for."""
+        try:
+            writes = self._hold.engine.start_background_write("exit", lambda: self._leave(is_silent=True))
+        except RuntimeError:  # no thread could be started
+            self._hold.finish_later()
+        else:
+            wait([writes], _GENERATOR_EXIT_SECONDS)
 
     def _leave(self, *, is_silent: bool) -> None:
         if self._hold.is_worth_waiting(is_silent=is_silent):
@@ -184,7 +196,8 @@ class AsyncHoldBlock(_Block, Awaiting):
 
         The writes begin with the call, so a task that is cancelled before its first step loses nothing.
         """
-        return self._wait_for(self._end(actual))
+        self._prepare_end(actual)
+        return self._wait_for(self._start_last_writes())
 
     async def _wait_for(self, writes: Future[None] | None) -> None:
         if writes:

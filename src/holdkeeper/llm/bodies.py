@@ -8,7 +8,6 @@ import os
 import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import wait
 from contextlib import aclosing, closing, suppress
 from datetime import timedelta
 from decimal import Decimal
@@ -18,13 +17,11 @@ from typing import Any, Generic, TypeVar, cast
 import httpx2
 
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
-from holdkeeper.db.threads import PolledSet, in_background
+from holdkeeper.db.threads import PolledSet
 from holdkeeper.llm.call import Call
 from holdkeeper.llm.reply import Relay
 
 Block = TypeVar("Block", HoldBlock, AsyncHoldBlock)
-
-_GENERATOR_EXIT_SECONDS = 1
 
 
 class _MeteredBody(Generic[Block]):
@@ -134,12 +131,7 @@ class Body(_MeteredBody[HoldBlock], httpx2.SyncByteStream):
             self.end()
 
     def end(self, *, is_billed: bool = True) -> None:
-        if (cost := self._last_cost(is_billed)) is None or sys.is_finalizing():
-            return
-        if isinstance(sys.exception(), GeneratorExit):
-            # The garbage collector closes a generator on any thread, even one that the settle would wait for.
-            wait([in_background("end", lambda: self._block.end(cost))], _GENERATOR_EXIT_SECONDS)
-        else:
+        if (cost := self._last_cost(is_billed)) is not None and not sys.is_finalizing():
             self._block.end(cost)
 
 
