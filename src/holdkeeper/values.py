@@ -117,6 +117,12 @@ def to_timeout(value: object, name: str = "timeout") -> float:
     return seconds
 
 
+def to_limit(value: object, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise InvalidInput(f"limit must be a whole number from 1 to {most:,}.")
+    return value
+
+
 def parse_duration(text: str, name: str) -> float:
     """Seconds, from what someone typed as the option or variable `name`."""
     found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd]?)", text.strip())

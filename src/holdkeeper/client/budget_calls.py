@@ -7,10 +7,19 @@ from holdkeeper.client.caller import Caller, receipt
 from holdkeeper.client.settings import Unchanged, to_settings
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
-from holdkeeper.db.results import Result, accepted, balance_from, budget_from_view, budgets_query
-from holdkeeper.errors import InvalidInput
+from holdkeeper.db.results import (
+    BALANCE_QUERY,
+    DEFAULTS_QUERY,
+    Result,
+    accepted,
+    balance_from,
+    budget_from_view,
+    budgets_query,
+)
 from holdkeeper.model import Amount, Balance, Budget, Duration, Mode, Period
-from holdkeeper.values import new_id, to_amount, to_metadata, to_tenants, to_text
+from holdkeeper.values import new_id, to_amount, to_limit, to_metadata, to_tenants, to_text
+
+_LARGEST_PAGE = 10_000
 
 
 class BudgetCalls(Caller):
@@ -96,21 +105,19 @@ class BudgetCalls(Caller):
     @operation
     def balance(self, tenant: str) -> Steps[Balance]:
         """The budget's figures now, by its cap with the least available. An unused name shows its default's."""
-        [row] = yield Query("SELECT holdkeeper.balance_of(%s::text) AS answer", [to_text(tenant, "tenant")])
+        [row] = yield Query(BALANCE_QUERY, [to_text(tenant, "tenant")])
         return balance_from(accepted(row["answer"]))
 
     @operation
     def budgets(self, prefix: str | None = None, *, after: str | None = None, limit: int = 200) -> Steps[list[Budget]]:
         """One page of budgets, by name. For the next, pass the last one's `tenant` as `after`."""
-        if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= 10_000:
-            raise InvalidInput("limit must be a whole number from 1 to 10,000.")
-        rows = yield Query(*budgets_query(prefix, after, limit))
+        rows = yield Query(*budgets_query(prefix, after, to_limit(limit, _LARGEST_PAGE)))
         return [budget_from_view(row) for row in rows]
 
     @operation
     def defaults(self) -> Steps[dict[str, dict[str, Any]]]:
         """Each default's settings by its prefix, as `set_default` takes them. Amounts are strings."""
-        rows = yield Query("SELECT prefix, settings FROM holdkeeper.defaults ORDER BY prefix", [])
+        rows = yield Query(DEFAULTS_QUERY, [])
         return {row["prefix"]: row["settings"] for row in rows}
 
     def _configure(self, op: str, **fields: object) -> Steps[Result]:

@@ -5,13 +5,9 @@ from typing import Any
 from holdkeeper.daemon.logs import log
 from holdkeeper.daemon.state import State, error_fields
 from holdkeeper.db.connection import Database
-from holdkeeper.db.results import BUDGET_COLUMNS, budget_from_view
+from holdkeeper.db.results import budget_from_view, budgets_query
 
 MOST_BUDGETS = 1000
-
-_WITH_PREFIX = f"""SELECT {BUDGET_COLUMNS} FROM holdkeeper.budgets
-                   WHERE tenant BETWEEN %(prefix)s AND %(prefix)s || repeat(chr(1114111), 255)
-                   ORDER BY tenant LIMIT {MOST_BUDGETS + 1}"""
 
 
 def keep_reading(state: State) -> None:
@@ -35,5 +31,5 @@ def _read(state: State) -> dict[str, dict[str, Any]]:
         return {
             row["tenant"]: row
             for prefix in state.settings.budget_prefixes
-            for row in database.rows(_WITH_PREFIX, {"prefix": prefix}, needs="ledger")
+            for row in database.rows(*budgets_query(prefix, None, MOST_BUDGETS + 1), needs="ledger")
         }

@@ -32,6 +32,8 @@ HOLD_COLUMNS = (
 )
 BUDGET_COLUMNS = "tenant, label, follows, settings, balance"  # and those that `budget_from_view` reads
 GRANT_COLUMNS = ", ".join(Grant.__dataclass_fields__)
+BALANCE_QUERY = "SELECT holdkeeper.balance_of(%s::text) AS answer"
+DEFAULTS_QUERY = "SELECT prefix, settings FROM holdkeeper.defaults ORDER BY prefix"
 
 _LAST_CHARACTER = chr(0x10FFFF)
 

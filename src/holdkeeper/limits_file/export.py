@@ -8,9 +8,10 @@ import tomli_w
 from psycopg.rows import dict_row
 
 from holdkeeper.db.connection import Database
+from holdkeeper.db.results import DEFAULTS_QUERY
 from holdkeeper.limits_file.blocked_names import BLOCKED_NAMES, settings_for_block
 from holdkeeper.limits_file.reading import MODE_UNLESS_BLOCKED
-from holdkeeper.reports.settings import DEFAULTS, FIELDS, PERIODS, Settings, in_force, inherited, longest_prefix
+from holdkeeper.reports.settings import FIELDS, PERIODS, Settings, in_force, inherited, longest_prefix
 from holdkeeper.values import format_exact_duration
 
 _EXPORT_SECONDS = 3600
@@ -22,7 +23,7 @@ def export(database: Database) -> Iterator[str]:
     """The file, a table at a time, from one snapshot."""
     with database.connection(_EXPORT_SECONDS, "ledger") as connection, connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        defaults: dict[str, Settings] = dict(connection.execute(DEFAULTS).fetchall())
+        defaults: dict[str, Settings] = dict(connection.execute(DEFAULTS_QUERY).fetchall())
         for prefix, settings in defaults.items():
             yield _table("defaults", prefix, _without_usual_mode(settings))
         with connection.cursor("budgets", row_factory=dict_row) as cursor:

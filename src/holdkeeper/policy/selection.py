@@ -10,7 +10,7 @@ from holdkeeper.db.connection import Database
 from holdkeeper.db.results import HOLD_COLUMNS
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Duration, Hold
-from holdkeeper.values import format_time, to_seconds, to_text
+from holdkeeper.values import format_time, to_limit, to_seconds, to_text
 
 _MOST_IN_PAGE = 100_000
 _A_CENTURY = 100 * 365 * 86_400
@@ -32,11 +32,10 @@ class Selection:
 
     def query(self) -> tuple[str, list[object]]:
         """The page, and one hold more to show whether another page follows."""
-        if type(self.limit) is not int or not 1 <= self.limit <= _MOST_IN_PAGE:
-            raise InvalidInput(f"limit must be a whole number from 1 to {_MOST_IN_PAGE}.")
+        limit = to_limit(self.limit, _MOST_IN_PAGE)
         condition, params = self._condition()
         matching = f"SELECT {HOLD_COLUMNS}, version FROM holdkeeper.holds WHERE {condition}"
-        return f"{matching} ORDER BY held_at, hold_id LIMIT %s", [*params, self.limit + 1]
+        return f"{matching} ORDER BY held_at, hold_id LIMIT %s", [*params, limit + 1]
 
     def as_of_now(self, database: Database) -> Self:
         """Leave out the holds that pass `older_than` later, or a slow policy's pass might never end."""

@@ -19,7 +19,7 @@ from holdkeeper.db.connection import Database
 from holdkeeper.db.results import accepted
 from holdkeeper.errors import InvalidInput
 from holdkeeper.model import Credits, Entry, Spend
-from holdkeeper.values import format_amount, to_optional_text, to_text
+from holdkeeper.values import format_amount, to_limit, to_optional_text, to_text
 
 Row = TypeVar("Row")
 Day: TypeAlias = date | str
@@ -108,8 +108,7 @@ def statement(
     limit: int = 200,
     newest_first: bool = False,
 ) -> Report[Entry]:
-    if isinstance(limit, bool) or not isinstance(limit, int) or not 1 <= limit <= _LARGEST_PAGE:
-        raise InvalidInput(f"limit must be a whole number from 1 to {_LARGEST_PAGE:,}.")
+    limit = to_limit(limit, _LARGEST_PAGE)
     days = _days(date.min if first is None else first, date.max if last is None else last)
     page = {"tenant": to_text(tenant, "tenant"), "limit": limit, "newest_first": bool(newest_first)}
     return Report(

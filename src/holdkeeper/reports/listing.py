@@ -7,6 +7,7 @@ from uuid import UUID
 
 from holdkeeper.db.connection import Database
 from holdkeeper.db.results import (
+    BALANCE_QUERY,
     GRANT_COLUMNS,
     accepted,
     budget_from_view,
@@ -64,7 +65,7 @@ def grants(database: Database, tenant: str, after: str | None, limit: int) -> li
         needs="ledger",
     )
     if not rows:  # this raises for an unknown tenant
-        accepted(database.rows("SELECT holdkeeper.balance_of(%s::text) AS answer", [tenant])[0]["answer"])
+        accepted(database.rows(BALANCE_QUERY, [tenant])[0]["answer"])
     return [(str(row.pop("number")), grant_from_view(row)) for row in rows]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, get_args
 
 from holdkeeper.db.connection import Database
+from holdkeeper.db.results import DEFAULTS_QUERY
 from holdkeeper.model import Mode, Period
 from holdkeeper.values import to_text
 
@@ -26,11 +27,9 @@ BUILT_IN: Settings = {
     "warn_below": None,
 }
 
-DEFAULTS = "SELECT prefix, settings FROM holdkeeper.defaults ORDER BY prefix"
-
 
 def list_defaults(database: Database) -> dict[str, Settings]:
-    return {row["prefix"]: row["settings"] for row in database.rows(DEFAULTS, needs="ledger")}
+    return {row["prefix"]: row["settings"] for row in database.rows(DEFAULTS_QUERY, needs="ledger")}
 
 
 def longest_prefix(prefixes: Iterable[str], tenant: str) -> str | None:
