@@ -48,9 +48,9 @@ def list_keys(database: Database) -> list[Key]:
     return [_key(row) for row in database.rows(f"{_KEYS} ORDER BY name", needs="ledger")]
 
 
-def live_keys(database: Database, timeout: float | None = None) -> dict[bytes, Key]:
+def live_keys(database: Database) -> dict[bytes, Key]:
     """Those that are not revoked, by their digests."""
-    rows = database.rows(f"{_KEYS} WHERE revoked_at IS NULL", needs="ledger", timeout=timeout, is_quick=True)
+    rows = database.rows(f"{_KEYS} WHERE revoked_at IS NULL", needs="ledger", is_quick=True)
     return {row["digest"]: _key(row) for row in rows}
 
 

@@ -1,6 +1,5 @@
 """`holdkeeper demo`: real workers and the real daemon, on a throwaway database."""
 
-import io
 import os
 import signal
 import subprocess
@@ -130,7 +129,8 @@ def _daemon(url: str) -> Iterator[None]:
         settings = Settings(
             5, policies={"job:": policy.name}, older_than=0, metrics_address=False, relay_command=False, webhook=None
         )
-        daemon = Daemon(url, settings, io.StringIO())
+        # It stays open, since all of this process's logs go to it from here on.
+        daemon = Daemon(url, settings, Path(os.devnull).open("w"))  # noqa: SIM115
     running = in_background("daemon", lambda: daemon.run(lambda: stop))
     try:
         yield

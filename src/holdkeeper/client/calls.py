@@ -11,11 +11,7 @@ from holdkeeper.client.late_holds import RELEASE_REASON, found_id, is_anothers_r
 from holdkeeper.client.report_calls import ReportCalls
 from holdkeeper.client.steps import Change, Query, Steps, operation
 from holdkeeper.client.tickets import Call
-from holdkeeper.db.results import (
-    HOLD_COLUMNS,
-    hold_from,
-    hold_from_view,
-)
+from holdkeeper.db.results import HOLD_COLUMNS, hold_from, hold_from_view
 from holdkeeper.errors import Conflict, HoldClosed
 from holdkeeper.model import Amount, Duration, Hold
 from holdkeeper.values import (

@@ -98,10 +98,7 @@ class OpenTickets:
     def __iter__(self) -> Iterator[Ticket]:
         return iter(list(self._tickets.members))
 
-    def add(
-        self,
-        ticket: Ticket,
-    ) -> None:
+    def add(self, ticket: Ticket) -> None:
         ticket.deadline = time.monotonic() + (RENEWAL_SECONDS if ticket.is_renewal else self._timeout)
         self._tickets.add(ticket)
 

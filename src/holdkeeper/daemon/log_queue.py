@@ -1,6 +1,5 @@
 """Write the daemon's log from a thread of its own, so that a reader that stalls cannot stop a tick."""
 
-import io
 import logging
 import os
 import threading
@@ -74,9 +73,6 @@ class LogQueue(logging.Handler):
         return line
 
     def _write(self, line: bytes) -> None:
-        if isinstance(self._stream, io.StringIO):
-            self._stream.write(line.decode())
-            return
         # Not through the stream itself: a thread that is stuck in it keeps a lock that Python needs in order to exit.
         while line:
             line = line[os.write(self._stream.fileno(), line) :]

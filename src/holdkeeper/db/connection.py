@@ -95,9 +95,9 @@ class Database:
         finally:
             self._query_slots.release()
 
-    def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper", timeout: float | None = None) -> T:
+    def run(self, work: Callable[[Connection], T], *, needs: Needs = "sweeper") -> T:
         """Call `work`, and again while the database is unavailable and there is time."""
-        return self._retrying(lambda session: work(session.connection), needs, self._deadline(timeout), is_extra=True)
+        return self._retrying(lambda session: work(session.connection), needs, self._deadline(None), is_extra=True)
 
     def submit(self, kind: str, calls: str, wait_for: str | None) -> list[dict[str, Any]]:
         """Send a batch to `holdkeeper.submit`, and again while the database is unavailable and there is time."""
