@@ -14,8 +14,8 @@ from support.sdks import REQUESTS, one_worker
 
 from holdkeeper.llm import framing
 from holdkeeper.llm.conversations import Conversations
-from holdkeeper.llm.reply import Relay, Reply
-from holdkeeper.llm.streams import output_bytes
+from holdkeeper.llm.reply import Forwarder, Reply
+from holdkeeper.llm.text_size import output_bytes
 from holdkeeper.llm.usage import counts_of
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5}
@@ -27,14 +27,14 @@ def events_of(kind, asks_for_usage=True):
     return [event for part in provider_formats.STREAMED[kind](request, Scripted(["Hé", "語"])) for event in part]
 
 
-def relay_for(kind, *, is_stream=True, hides_usage=False, choices=1):
+def forwarder_for(kind, *, is_stream=True, hides_usage=False, choices=1):
     reply = Reply(kind)
     waits_for = choices if kind == "chat" else None
-    return reply, Relay(reply, is_stream=is_stream, hides_usage=hides_usage, choices_before_usage=waits_for)
+    return reply, Forwarder(reply, is_stream=is_stream, hides_usage=hides_usage, choices_before_usage=waits_for)
 
 
-def passed(relay, pieces):
-    return b"".join([*map(relay.feed, pieces), relay.finish()])
+def passed(forwarder, pieces):
+    return b"".join([*map(forwarder.feed, pieces), forwarder.finish()])
 
 
 def cut(data, size):
@@ -48,28 +48,28 @@ def test_a_stream_reads_the_same_wherever_it_is_split(kind, newline):
         return b"".join([b": a comment\n\n", *map(frame, events)]).replace(b"\n", newline)
 
     for size in (1, 2, 3, 7, 100, 10**6):
-        reply, relay = relay_for(kind, hides_usage=kind == "chat")
-        assert passed(relay, cut(encoded(events_of(kind)), size)) == encoded(events_of(kind, asks_for_usage=False))
+        reply, forwarder = forwarder_for(kind, hides_usage=kind == "chat")
+        assert passed(forwarder, cut(encoded(events_of(kind)), size)) == encoded(events_of(kind, asks_for_usage=False))
         assert (reply.counts, reply.text_bytes, reply.uncounted_bytes, reply.is_over) == (COUNTS, 6, 0, True)
 
 
 def test_data_may_span_lines_and_the_last_event_may_lack_its_blank_line():
     stream = b'data: {"choices": [],\ndata: "usage": %s}' % json.dumps(USAGE).encode()
-    reply, relay = relay_for("chat")
-    assert (passed(relay, [stream]), reply.counts) == (stream, COUNTS)
+    reply, forwarder = forwarder_for("chat")
+    assert (passed(forwarder, [stream]), reply.counts) == (stream, COUNTS)
 
 
 def test_a_whole_answer_to_a_request_for_a_stream_is_read_and_not_hidden():
     body = json.dumps(provider_formats.chat(REQUESTS["chat"], Scripted())).encode()
-    reply, relay = relay_for("chat", hides_usage=True)
-    assert (passed(relay, cut(body, 50)), reply.counts) == (body, COUNTS)
+    reply, forwarder = forwarder_for("chat", hides_usage=True)
+    assert (passed(forwarder, cut(body, 50)), reply.counts) == (body, COUNTS)
 
 
 def test_only_the_last_finish_waits_and_only_until_the_usage_or_the_end():
     finish, usage = frame({"choices": [{"finish_reason": "stop"}]}), frame({"choices": [], "usage": USAGE})
     for ending in (usage, frame("[DONE]"), frame({"error": "Oops"}), b":" * 70_000 + b"\n\n"):
-        _, relay = relay_for("chat", choices=2)
-        assert list(map(relay.feed, [finish, finish, ending])) == [finish, b"", finish + ending]
+        _, forwarder = forwarder_for("chat", choices=2)
+        assert list(map(forwarder.feed, [finish, finish, ending])) == [finish, b"", finish + ending]
 
 
 def mangled(value, choose):
@@ -95,9 +95,9 @@ def test_no_shape_of_chunk_breaks_a_stream_or_its_pricing(kind):
     odd.append(b"data: %s1%s\n\n" % (b'{"content":' * 900, b"}" * 900))
     for _ in range(150):
         call = plan_call(kind, request, prices, Conversations())
-        relay = call.relay_for(httpx2.Response(200))
+        forwarder = call.forwarder_for(httpx2.Response(200))
         sent = [choose(odd), *(frame(json.dumps(mangled(event, choose))) for event in events_of(kind))]
-        assert passed(relay, sent) == b"".join(sent)
+        assert passed(forwarder, sent) == b"".join(sent)
         assert 0 <= call.cost() < 1
 
 
@@ -106,10 +106,10 @@ def test_memory_is_bounded_and_the_usage_after_an_event_that_is_too_long_still_c
     monkeypatch.setattr(framing, "LONGEST_EVENT", 200_000)
     head, tail = b"data: " * is_stream + b'{"choices": ["', b'"], "usage": %s}\n\n' % json.dumps(USAGE).encode()
     pieces = [head, *[b"x" * 20_000] * 200, tail]
-    reply, relay = relay_for("chat", is_stream=is_stream, hides_usage=is_stream)
+    reply, forwarder = forwarder_for("chat", is_stream=is_stream, hides_usage=is_stream)
     tracemalloc.start()
     try:
-        size = sum(len(relay.feed(piece)) for piece in pieces) + len(relay.finish())
+        size = sum(len(forwarder.feed(piece)) for piece in pieces) + len(forwarder.finish())
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -6,7 +6,21 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from holdkeeper.cli import audit, budget, events, health, holds, keys, policy, prune, reports, running, serve, ui
+from holdkeeper.cli import (
+    audit,
+    budget,
+    events,
+    health,
+    holds,
+    keys,
+    migrate,
+    policy,
+    prune,
+    reports,
+    running,
+    serve,
+    ui,
+)
 from holdkeeper.cli.options import Url, command_group
 from holdkeeper.cli.signals import deliver_stop_signals
 from holdkeeper.db.url import url_variable
@@ -42,7 +56,7 @@ def _before_any_command(
         os.environ[url_variable()] = database_url  # for policies
 
 
-for _command in (running.demo, running.dev, running.migrate, running.run, running.tick, health.status, health.check):
+for _command in (running.demo, running.dev, migrate.migrate, running.run, running.tick, health.status, health.check):
     app.command()(_command)
 app.command("expiry-status", hidden=True)(health.status)
 for _report in (reports.spend, reports.statement, reports.credits):

@@ -1,4 +1,4 @@
-"""The commands that set up and run things. They import the daemon late, so that the others start quickly."""
+"""The commands that run the daemon or a tick. They import the daemon late, so that the others start quickly."""
 
 import os
 import sys
@@ -13,8 +13,7 @@ from holdkeeper.cli.options import Json, Url, open_database, policy_seconds
 from holdkeeper.cli.output import print_json, say
 from holdkeeper.cli.signals import catch_stop_signals
 from holdkeeper.daemon import settings
-from holdkeeper.db.migrate import MigrationReport
-from holdkeeper.db.migrate import migrate as migrate_database
+from holdkeeper.db.migrate import migrate
 from holdkeeper.db.url import url_variable
 from holdkeeper.errors import InvalidInput
 from holdkeeper.sweep import run_tick
@@ -35,7 +34,6 @@ BudgetMetrics = Annotated[
     list[str] | None,
     typer.Option(metavar="PREFIX", help="Add gauges for up to 1,000 budgets whose names begin so. Repeatable."),
 ]
-Roles = list[str] | None
 
 
 def demo() -> None:
@@ -60,60 +58,12 @@ def dev(
     chosen = _settings(tick_seconds, True, policies, older_than, policy_timeout)
     with LocalPostgres(folder) as server:
         with open_database(server.url) as database:
-            migrate_database(database)
+            migrate(database)
         # Where HOLDKEEPER_DATABASE_URL is set, it would win and lead to another database.
         for variable in sorted({"DATABASE_URL", url_variable()}):
             print(f"export {variable}={server.url}", flush=True)
             os.environ[variable] = server.url  # for policies
         Daemon(server.url, chosen, sys.stdout).run(received)
-
-
-def migrate(
-    grant_app: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role make ledger calls and read.")] = None,
-    grant_daemon: Annotated[Roles, typer.Option(metavar="ROLE", help="Let this role run the daemon and read.")] = None,
-    grant_spender: Annotated[Roles, typer.Option(metavar="ROLE", help="Let it hold and charge, not make room.")] = None,
-    grant_reader: Annotated[Roles, typer.Option(metavar="ROLE", help="Let it read, and change nothing.")] = None,
-    revoke: Annotated[Roles, typer.Option(metavar="ROLE", help="End this role's earlier grants.")] = None,
-    url: Url = None,
-    as_json: Json = False,
-) -> None:
-    """Install, upgrade or repair the schema. Safe to repeat, and from several nodes at once."""
-    with open_database(url) as database:
-        report = migrate_database(
-            database,
-            grant_app=grant_app or (),
-            grant_daemon=grant_daemon or (),
-            grant_spender=grant_spender or (),
-            grant_reader=grant_reader or (),
-            revoke=revoke or (),
-        )
-    if as_json:
-        return print_json(report)
-    say(_what_migrate_did(report))
-    for role in revoke or ():
-        say(f"Ended the earlier grants of {role}.")
-    kinds = {
-        "an application": grant_app,
-        "a daemon": grant_daemon,
-        "a spender": grant_spender,
-        "a reader": grant_reader,
-    }
-    for kind, roles in kinds.items():
-        for role in roles or ():
-            say(f"Granted {role} the rights of {kind}.")
-    return None
-
-
-def _what_migrate_did(report: MigrationReport) -> str:
-    what = "the ledger" if report.kind == "ledger" else "the sweeper and audit chain for a gateway's tables"
-    if not report.changed:
-        return f"Up to date: {what}, schema version {report.version}."
-    if not report.previous_version:
-        return f"Installed {what}, schema version {report.version}."
-    if report.previous_version < report.version:
-        return f"Upgraded {what} from schema version {report.previous_version} to {report.version}."
-    # Not "Repaired": an index or a trigger that the host has added also leads here.
-    return f"Refreshed {what}, schema version {report.version}; any part that was missing is back."
 
 
 def run(
@@ -155,8 +105,9 @@ def tick(url: Url = None, as_json: Json = False) -> None:
         done = run_tick(database, wait_out_grace(database))
     report = done.report
     if as_json:
-        return print_json(report)
-    return say(
+        print_json(report)
+        return
+    say(
         f"Tick {report.tick_id} expired {report.holds_succeeded} holds in {report.duration_ms} ms; "
         f"{report.holds_failed} failed. The chain's head is {done.head}."
     )

@@ -12,7 +12,8 @@ from uuid import UUID
 from holdkeeper.client.block_hold import BlockHold
 from holdkeeper.client.block_state import BlockState, Standing
 from holdkeeper.client.deadline import Deadline
-from holdkeeper.client.engine import Engine, all_done, outlast_cancellation
+from holdkeeper.client.engine import Engine
+from holdkeeper.client.futures import all_done, outlast_cancellation
 from holdkeeper.client.steps import Awaiting, Blocking, Request, Steps, operation, run, run_async
 from holdkeeper.errors import HoldkeeperError, InvalidInput
 from holdkeeper.model import Amount, Duration, Hold

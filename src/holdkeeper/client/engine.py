@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from holdkeeper.client.batcher import Batcher
 from holdkeeper.client.block_state import BlockState
 from holdkeeper.client.deadline import Deadline
+from holdkeeper.client.futures import all_done
 from holdkeeper.client.lease import Lease
 from holdkeeper.client.outage import OutageWatch
 from holdkeeper.client.outbox import Outbox
@@ -226,15 +227,6 @@ def _still_withdrawing() -> Unavailable:
     )
 
 
-async def all_done(futures: list[Future[None]], timeout: float) -> bool:
-    waiting = [asyncio.wrap_future(future) for future in futures]
-    try:
-        return not (await asyncio.wait(waiting, timeout=timeout))[1]
-    finally:
-        for future in waiting:
-            future.cancel()  # or a late result would try to wake a loop that has closed
-
-
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_engines.clear)
 
@@ -244,19 +236,3 @@ def _finish_all() -> None:
     """The threads die with the program, so a ledger that was never closed would lose the costs not yet sent."""
     for engine in list(_engines):
         engine.finish()
-
-
-async def outlast_cancellation(work: Future[None]) -> asyncio.CancelledError | None:
-    """Wait until `work` is done, and return the cancellation that came meanwhile, if any."""
-    done = asyncio.wrap_future(work)
-    cancellation = None
-    while not done.done():
-        try:
-            await asyncio.wait([done])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation and done.exception():
-        cancellation.__cause__ = done.exception()
-    elif not cancellation:
-        done.result()
-    return cancellation

@@ -13,7 +13,8 @@ from holdkeeper.client import entering
 from holdkeeper.client.block_hold import BlockHold, BlockLedger
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.client.calls import reserve_call
-from holdkeeper.client.engine import Engine, outlast_cancellation
+from holdkeeper.client.engine import Engine
+from holdkeeper.client.futures import outlast_cancellation
 from holdkeeper.client.repeats import describe_call
 from holdkeeper.client.settings import Unchanged
 from holdkeeper.client.steps import Awaiting, Blocking, Query, Request, Steps, Task, operation

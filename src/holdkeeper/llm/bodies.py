@@ -19,13 +19,13 @@ import httpx2
 from holdkeeper.client.blocks import AsyncHoldBlock, HoldBlock
 from holdkeeper.db.threads import PolledSet
 from holdkeeper.llm.call import Call
-from holdkeeper.llm.reply import Relay
+from holdkeeper.llm.reply import Forwarder
 
 Block = TypeVar("Block", HoldBlock, AsyncHoldBlock)
 
 
 class _MeteredBody(Generic[Block]):
-    _relay: Relay
+    _forwarder: Forwarder
 
     def __init__(self, call: Call, block: Block) -> None:
         self.call: Call = call
@@ -48,7 +48,7 @@ class _MeteredBody(Generic[Block]):
         """The provider's answer, with this as its body."""
         self.note()
         self._waits_for_provider = False
-        self._answer, self._relay = answer, self.call.relay_for(answer)
+        self._answer, self._forwarder = answer, self.call.forwarder_for(answer)
         headers = httpx2.Headers(answer.headers)
         if headers.pop("content-encoding", None) or self.call.hides_usage:  # the caller gets other bytes than came
             headers.pop("content-length", None)
@@ -68,14 +68,14 @@ class _MeteredBody(Generic[Block]):
         return self._answer.elapsed
 
     def _feed(self, data: bytes) -> bytes:
-        passed = self._relay.feed(data)
+        passed = self._forwarder.feed(data)
         self.note()
         self._waits_for_provider = False
         return passed
 
     def _rest(self) -> bytes:
         self._waits_for_provider = False
-        return self._relay.finish()
+        return self._forwarder.finish()
 
     @property
     def _must_read_before_closing(self) -> bool:

@@ -8,7 +8,7 @@ from reprlib import repr as brief
 from typing import Any, Literal
 
 from holdkeeper.errors import InvalidInput
-from holdkeeper.llm.streams import tokens_in
+from holdkeeper.llm.text_size import tokens_in
 
 Kind = Literal["chat", "responses", "embeddings", "messages"]
 Json = Mapping[str, Any]

@@ -10,8 +10,8 @@ from holdkeeper.errors import InvalidInput
 from holdkeeper.llm.bounds import Bounds, Json, Kind
 from holdkeeper.llm.conversations import Conversations
 from holdkeeper.llm.prices import EXACT, Price, PriceList, Unpriced
-from holdkeeper.llm.reply import Relay, Reply
-from holdkeeper.llm.streams import tokens_in
+from holdkeeper.llm.reply import Forwarder, Reply
+from holdkeeper.llm.text_size import tokens_in
 from holdkeeper.llm.usage import INPUTS, OUTPUTS, Counts, total
 
 _TIER_FIELDS = ("service_tier", "speed", "inference_geo")
@@ -90,10 +90,10 @@ class Call:
         )
         self.hides_usage = True
 
-    def relay_for(self, response: httpx2.Response) -> Relay:
+    def forwarder_for(self, response: httpx2.Response) -> Forwarder:
         is_stream = self.is_stream or "text/event-stream" in response.headers.get("content-type", "")
         choices = self._bounds.choices if self._kind == "chat" else None
-        return Relay(self.reply, is_stream=is_stream, hides_usage=self.hides_usage, choices_before_usage=choices)
+        return Forwarder(self.reply, is_stream=is_stream, hides_usage=self.hides_usage, choices_before_usage=choices)
 
     def remember(self) -> None:
         """Once the reply is whole, a later request may go on from it."""

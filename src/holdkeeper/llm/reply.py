@@ -7,7 +7,7 @@ from typing import Any
 
 from holdkeeper.llm.bounds import Json, Kind
 from holdkeeper.llm.framing import Framer, data_of, parse
-from holdkeeper.llm.streams import output_bytes
+from holdkeeper.llm.text_size import output_bytes
 from holdkeeper.llm.usage import OUTPUTS, Counts, counts_of, total
 
 _LAST_EVENTS = ("message_stop", "response.completed", "response.failed", "response.incomplete")
@@ -89,7 +89,7 @@ def _paid_uses(items: object) -> Counts:
     return uses
 
 
-class Relay:
+class Forwarder:
     """Shows a reply's bytes to a `Reply`, and returns those that the caller may have now."""
 
     def __init__(self, reply: Reply, *, is_stream: bool, hides_usage: bool, choices_before_usage: int | None) -> None:

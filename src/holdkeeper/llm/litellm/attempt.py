@@ -9,7 +9,7 @@ from holdkeeper.client.blocks import AsyncHoldBlock
 from holdkeeper.llm.bounds import Bounds, Json, Kind
 from holdkeeper.llm.framing import Framer, data_of, parse
 from holdkeeper.llm.litellm.deployment import Deployment, amount_of
-from holdkeeper.llm.streams import output_bytes, tokens_in
+from holdkeeper.llm.text_size import output_bytes, tokens_in
 from holdkeeper.llm.usage import INPUTS, OUTPUTS, counts_of, total
 
 # How long an answer waits for its cost to be recorded. The ledger goes on sending it after that.
