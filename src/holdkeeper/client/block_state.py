@@ -29,7 +29,7 @@ class BlockState:
         self.has_ended = False
         self.standing = Standing.OPEN
         self.noted: Decimal | None = None  # the highest total, once there is one
-        # Each until it is answered. They are apart so that one thread's release cannot replace another's settle.
+        # Each is kept until it is answered. There are two so that one thread's release cannot replace another's settle.
         self._settle: Call | None = None
         self._release: Call | None = None
         self._confirmed = Decimal(0)
@@ -117,7 +117,7 @@ class BlockState:
         self.standing = Standing.LOST
 
     def on_found_closed(self) -> None:
-        """For a refusal that does not show the hold. If the block has tried to close it, that answer will."""
+        """For a refusal that does not say who closed the hold. If the block has tried to, that call's answer will."""
         if not self._own_endings:
             self.on_closed_by_another()
 

@@ -221,6 +221,6 @@ class AsyncHoldBlock(_Block, Awaiting):
 
 
 def _cancel_again(task: asyncio.Task[Any], cancellation: asyncio.CancelledError) -> None:
-    """The block's own exception went first. A timeout that it passed through has withdrawn its request since."""
+    """Deliver the cancellation that the block's own exception took the place of, unless a timeout has withdrawn it."""
     if task.cancelling() and task.cancel(*cancellation.args):
         task.uncancel()

@@ -11,7 +11,7 @@ _log = logging.getLogger("holdkeeper")
 
 
 class Deadline:
-    """A thread looks at it now and then. So no code of ours runs inside the garbage collector."""
+    """A thread polls it for a dropped handle, since a finalizer would run our code inside the garbage collector."""
 
     def __init__(self, handle: object, state: BlockState, seconds: float, finish: Callable[[], None]) -> None:
         self._handle = weakref.ref(handle)

@@ -208,7 +208,7 @@ class Engine:
 
 
 def _may_reuse_reference(call: Call) -> bool:
-    """Whether it is a reserve whose caller chose its reference. Otherwise that is the hold's id, and so is unique."""
+    """Whether it is a reserve whose caller chose its reference. Any other's is the hold's id, and so is unique."""
     return call["op"] == "reserve" and call["reference"] is not call["hold_id"]
 
 

@@ -38,7 +38,8 @@ def take_batch(tickets: deque[Ticket], most: int = MOST_IN_BATCH, in_flight: Map
 def _would_overtake(ticket: Ticket, in_flight: Mapping[str, Ticket]) -> bool:
     """The calls on one hold keep their order, as when a release follows a settle that was cancelled.
 
-    Only an answer to the last shows that those before it are over, since it can fail without being sent.
+    So this waits for a result of the hold's last call in flight. An error would not do: a call can fail without being
+    sent, while earlier ones are still running.
     """
     earlier = in_flight.get(ticket.call.get("hold_id", ""))
     return earlier is not None and not earlier.result
@@ -73,7 +74,7 @@ class Lane:
             self._workers[-1].wake()
 
     def _in_flight(self) -> Mapping[str, Ticket]:
-        """For a worker that has no batch itself."""
+        """The other worker's calls, by hold. Only a worker that has no batch of its own may ask."""
         return self._workers[0].by_hold or self._workers[-1].by_hold
 
     def _can_take(self, least: int) -> bool:

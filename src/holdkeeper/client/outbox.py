@@ -52,7 +52,7 @@ class Outbox:
         return bool(self._entries)
 
     def is_full(self, share: float = 1) -> bool:
-        """For callers that can be turned away. What open blocks hand over is always kept, as they are only so many."""
+        """For callers that can be turned away. Open blocks' calls are always kept, since their number is bounded."""
         return len(self._entries) >= share * MOST_KEPT or self._bytes >= share * MOST_KEPT_BYTES
 
     def keep(self, call: Call, on_done: Callable[[], None] | None = None) -> bool:

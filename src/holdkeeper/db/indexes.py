@@ -20,7 +20,7 @@ _LARGE_TABLE_BYTES = 1 << 20
 _LONGEST_WAIT = "1min"  # for the transactions that were open when a build began; nothing waits behind it
 _POLL_SECONDS = 0.2
 
-# The server goes on with the build of a migrate that was killed, though that has lost its turn.
+# A killed migrate loses the lock while the server goes on with its build, so this also looks for running builds.
 _TAKE_TURN = f"""
     SELECT WHERE pg_try_advisory_xact_lock({_LOCK_KEY}) AND NOT EXISTS (
         SELECT FROM pg_stat_progress_create_index JOIN pg_locks USING (pid) JOIN pg_class ON pg_class.oid = relation
@@ -65,7 +65,7 @@ def _build(connection: Connection, index: Part) -> None:
 
 @contextmanager
 def _turn_to_build(connection: Connection) -> Iterator[None]:
-    """It polls: a build would wait for a waiting statement, and may need the pooled connection that one takes up."""
+    """Poll for the lock. A blocked statement would hold up another node's build, and take a pooler's connection."""
     while True:
         with connection.transaction():
             connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")

@@ -103,7 +103,7 @@ def _moment(text: str | None) -> datetime | None:
 
 def _hold(fields: Mapping[str, Any], id: UUID, read_time: Callable[[Any], Any], is_replay: bool) -> Hold:
     at, held_at, expires_at = read_time(fields["at"]), read_time(fields["held_at"]), read_time(fields["expires_at"])
-    # This is on every call's way, and a frozen class's own __init__ sets each field by a slow call.
+    # Every call runs this, and a frozen class's own __init__ sets each field by a slow call.
     hold = object.__new__(Hold)
     object.__setattr__(
         hold,

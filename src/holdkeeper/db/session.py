@@ -74,7 +74,7 @@ class Session:
         return not self.failure and self.connection.pgconn.transaction_status == TransactionStatus.IDLE
 
     def is_direct(self) -> bool:
-        """False through a pooler, which gives itself away by making up the process id that it tells its clients."""
+        """False through a pooler, which tells its clients a process id that is not the backend's."""
         if self._is_direct is None:
             backend = self.connection.execute("SELECT pg_backend_pid()").fetchone()
             self._is_direct = backend == (self.connection.pgconn.backend_pid,)

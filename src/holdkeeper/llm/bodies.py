@@ -1,7 +1,7 @@
 """The body of a metered reply, which notes its cost as it is read, and settles when it ends.
 
-Nothing else keeps its block, so a reply that is dropped unread ends the block too. So does one that is kept and not
-read: the block's deadline is put off only by a read, and for as long as a read waits for the provider.
+Nothing else refers to its block, so a reply that is dropped unread ends the block too. So does one that is kept and not
+read: the block's deadline is extended only by a read, and for as long as a read waits for the provider.
 """
 
 import os
@@ -39,7 +39,7 @@ class _MeteredBody(Generic[Block]):
             self._block.note(self.call.cost_to_note())
 
     def keep_alive(self) -> bool:
-        """For another thread to call. False once there is no more need."""
+        """Extend the block's deadline while a read waits for the provider. False once the block has ended."""
         if self._waits_for_provider and not self._has_ended:
             self._block.note(0)  # which adds no cost
         return not self._has_ended
@@ -64,7 +64,7 @@ class _MeteredBody(Generic[Block]):
 
     @property
     def elapsed(self) -> timedelta:
-        """Where a response looks for its own."""
+        """httpx2 reads a response's `elapsed` from its stream."""
         return self._answer.elapsed
 
     def _feed(self, data: bytes) -> bytes:

@@ -26,7 +26,7 @@ class Check:
 
 
 def check(database: Database, watch: Callable[[Iterable[Record], int], Iterable[Record]]) -> Check:
-    """`watch` may wrap the records, to show progress. It is told about how many there are."""
+    """`watch` may wrap the records, to show progress. Its second argument is roughly how many there are."""
 
     def verify_to_head() -> Verification:
         head = current_head(database)

@@ -1,4 +1,4 @@
-"""The way of a request: find its route, read its body, check its key, call the route, and reply."""
+"""Handle a request: find its route, read its body, check its key, call the route, and reply."""
 
 import asyncio
 import time

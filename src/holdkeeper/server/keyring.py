@@ -18,7 +18,7 @@ from holdkeeper.server.problems import Problem, overloaded
 _READ_SECONDS = 3
 _USUAL_PAUSE_SECONDS = 1
 _LEAST_PAUSE_SECONDS = 0.2  # however many unknown keys are waiting
-_TRUSTED_SECONDS = 5  # a revocation must bite within this
+_TRUSTED_SECONDS = 5  # a revocation must take effect within this time
 _MOST_WAITING = 1000
 _MOST_KNOWN_WRONG = 10_000
 

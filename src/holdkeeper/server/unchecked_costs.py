@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.5
 
 
 class Cost(NamedTuple):
-    """As it came, so that its repeats are equal to it."""
+    """The request's raw bytes, so that a client's repeat compares equal and is kept only once."""
 
     access: Access
     route: Route
