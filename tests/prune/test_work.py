@@ -1,18 +1,17 @@
 """What pruning, `verify` and `check` read. Work is counted in rows and pages, never in time."""
 
-from support import holdkeeper, sql, wait_until
+from support import holdkeeper, sql
+from support.databases import wait_until_alone
 from support.pruning import DAY, START, move_clock, prune
 
 ROWS_READ = """SELECT sum(pg_stat_get_tuples_returned(oid)) FROM pg_class
                WHERE relnamespace = 'holdkeeper'::regnamespace"""
 PENDING_PAGES_READ = "SELECT pg_stat_get_blocks_fetched('holdkeeper.audit_pending'::regclass)"
-OTHERS = """SELECT FROM pg_stat_activity
-            WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"""
 
 
 def work_of(url, counter, action, *args, **options):
     def count():
-        wait_until(lambda: not sql(url, OTHERS))  # a connection reports its work as it ends
+        wait_until_alone(url)
         return int(sql(url, counter)[0][0])
 
     before = count()

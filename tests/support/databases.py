@@ -3,6 +3,8 @@ from urllib.parse import urlsplit
 
 import psycopg
 
+from support.waiting import wait_until
+
 GATEWAY_SQL = Path(__file__).with_name("gateway.sql").read_text()
 
 
@@ -28,3 +30,10 @@ def with_ports(url, *ports):
     parts = urlsplit(url)
     hosts = ",".join(f"{parts.hostname}:{port}" for port in ports)
     return parts._replace(netloc=f"{parts.username}:{parts.password}@{hosts}").geturl()
+
+
+def wait_until_alone(url):
+    """Until the database has no other client. A connection reports its work to the statistics only as it ends."""
+    others = """SELECT FROM pg_stat_activity
+                WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"""
+    wait_until(lambda: not sql(url, others), what="the other connections to end")

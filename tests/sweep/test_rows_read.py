@@ -2,6 +2,7 @@
 
 import pytest
 from support import sql, wait_until
+from support.databases import wait_until_alone
 from support.holds import hold_table, is_gateway, seed
 from support.sweeping import counts, tick
 
@@ -12,10 +13,8 @@ CLOSED, LIVE, SEALED, LAPSED = 200_000, 5_000, 20_000, 100
 
 
 def rows_read(url):
-    """By table: rows from its sequential scans, and entries from its indexes. A backend reports them as it exits."""
-    others = """SELECT 1 FROM pg_stat_activity
-                WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
-    wait_until(lambda: not sql(url, others))
+    """By table: rows from its sequential scans, and entries from its indexes."""
+    wait_until_alone(url)
     return dict(
         sql(
             url,

@@ -6,6 +6,7 @@ import pytest
 from support import sql, wait_until
 from support.books import spend
 from support.credit import day
+from support.databases import wait_until_alone
 from support.finance import load_charges
 
 from holdkeeper import Ledger
@@ -14,8 +15,6 @@ from holdkeeper.testing import set_clock
 ROWS_READ = """SELECT (SELECT sum(seq_tup_read) FROM pg_stat_user_tables)
                     + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes)"""
 BALANCES_WORKED_OUT = "SELECT coalesce(sum(calls), 0) FROM pg_stat_user_functions WHERE funcname = 'as_of'"
-OTHERS = """SELECT count(*) FROM pg_stat_activity
-            WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"""
 
 
 def add_history(url, count, first_day):
@@ -41,7 +40,7 @@ def add_history(url, count, first_day):
 
 def work_of(ui, url, path, counter):
     def count():
-        wait_until(lambda: sql(url, OTHERS) == [(0,)])  # a connection reports its work as it ends
+        wait_until_alone(url)
         return int(sql(url, counter)[0][0])
 
     before = count()
@@ -123,4 +122,4 @@ def test_a_download_that_is_abandoned_gives_up_its_connection(ui, url, hold):
     add_history(url, 20_000, day(-300))
     with ui.client.stream("GET", "statement.csv?tenant=org") as response:
         assert next(response.iter_lines())
-    wait_until(lambda: sql(url, OTHERS) == [(0,)])
+    wait_until_alone(url)
