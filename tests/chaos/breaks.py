@@ -97,6 +97,7 @@ BREAKS = {
     "refusal-event-dropped": Break(
         "events", _trigger(_EVENT_INSERT, "NEW.data -> 'observed' = 'false'", "RETURN NULL")
     ),
+    "delivery-assumed": Break("events", _trigger("INSERT ON holdkeeper.event", "true", "NEW.delivery := 'delivered'")),
     "key-misnamed": Break(
         "keys",
         _trigger("INSERT ON holdkeeper.audit_pending", "NEW.actor = 'key:worker'", "NEW.actor := 'key:admin'"),

@@ -15,7 +15,7 @@ from random import Random
 from support import Proxy, environment, migrated, sql, wait_until
 from support.servers import make_key
 
-from chaos import limits, policy
+from chaos import limits, policy, webhook
 from chaos.breaks import clock_reading
 from chaos.caller import Caller
 from chaos.journal import CLOCK_OFFSET, Journal, true_time
@@ -49,7 +49,8 @@ LIGHT_LOAD = [Shape("async", 7, 0.1, http_callers=3), Shape("sync", 6, 0.1, on_o
 class Node:
     """A worker, a daemon, an HTTP server or the pruner, through all its lives. Whoever signals it holds its `lock`."""
 
-    def __init__(self, name, url, folder, command, skews):
+    def __init__(self, name, url, folder, command, skews, variables=()):
+        self._variables = dict(variables)
         self.lock = threading.Lock()
         self._name, self._url, self._folder, self._command, self._skews = name, url, folder, command, skews
         self._lives = itertools.count()
@@ -67,7 +68,7 @@ class Node:
             self._life_in_log = log.tell()
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *self._command(life)],
-                env=environment(self._url, env),
+                env=environment(self._url, env | self._variables),
                 cwd=self._folder,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -132,7 +133,10 @@ class Cluster:
         skews = itertools.cycle(SKEWS_SECONDS)
         daemon = ["chaos.command", "run", "--tick-seconds=5", f"--policy={JOB_PREFIX}=chaos.policy:decide"]
         daemon += ["--older-than=1s", "--policy-timeout=1s"]
-        self.daemons = [Node(f"daemon{n}", self.daemon_proxy.url, folder, lambda _: daemon, skews) for n in (0, 1)]
+        receiver = stack.enter_context(webhook.receiver(folder, seed))
+        self.daemons = [
+            Node(f"daemon{n}", self.daemon_proxy.url, folder, lambda _: daemon, skews, receiver.env) for n in (0, 1)
+        ]
         urls = {"refuse": self.worker_proxy.url, "allow": self.lenient_proxy.url}
         self.workers = [
             Node(f"seed{seed}.worker{n}", urls[shape.on_outage], folder, _worker_command(shape), skews)

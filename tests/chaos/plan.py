@@ -59,6 +59,7 @@ KEYS = {
     "partner": ("spend", ("key:", "solo:", "model:", *(prefix for prefix in DEFAULTS if prefix.endswith(":")))),
 }
 SERVERS_FILE = "servers.json"  # in the run's folder, with their ports and the keys' secrets
+DELIVERIES_FILE = "deliveries.jsonl"  # in the run's folder, with each attempt that the webhook's receiver got
 ARCHIVES = "archives"  # a folder in the run's
 
 

@@ -43,7 +43,9 @@ ESSENTIAL += ["unreserved block's cost", "block ended by end()"]
 ESSENTIAL += ["model call refused with 402", *(f"model call charged: {kind}" for kind in model_calls.KINDS)]
 ESSENTIAL += ["pruned hold", "pruned adjustment", "pruned event", "erased budget", "late call on an old hold"]
 ESSENTIAL += ["open hold kept by pruning", "step of a prune that was cut short"]
+ESSENTIAL += ["delivered event", "failed delivery"]
 _DATABASE_FOLDER, _TIMES_FILE = "database", "times.json"
+_UNDELIVERED = "SELECT FROM holdkeeper.event WHERE delivery = 'pending' AND at <= to_timestamp(%s)"
 _CREDIT_DUE = "SELECT FROM holdkeeper.credit_account WHERE due_at <= to_timestamp(%s)"
 
 
@@ -183,9 +185,10 @@ def _calm(cluster, seconds):
 
 
 def _await_catching_up(cluster):
-    """Returns a time by which all credit that was due must be on record, on idle accounts too."""
+    """Returns a time by which all credit that was due must be on record, on idle accounts too, and all events sent."""
     now = true_time()
     wait_until(lambda: not sql(cluster.url, _CREDIT_DUE, now), timeout=120, what="credit to catch up", interval=0.2)
+    wait_until(lambda: not sql(cluster.url, _UNDELIVERED, now), timeout=120, what="deliveries", interval=0.2)
     return now
 
 

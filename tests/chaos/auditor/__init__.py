@@ -3,6 +3,7 @@
 from chaos.auditor.archives import Archives, check_pruning_of_hold
 from chaos.auditor.budget_calls import check_budget_calls
 from chaos.auditor.chain import Replay
+from chaos.auditor.deliveries import check_deliveries
 from chaos.auditor.events import Events
 from chaos.auditor.evidence import cases, load_journals
 from chaos.auditor.findings import PROMISES, Findings
@@ -26,6 +27,7 @@ def audit(connection, folder, spend, outages, caught_up_at):
     unreserved, prunes = load_journals(connection, folder, timelines, findings)
     archives = Archives(connection, folder / ARCHIVES, prunes, findings)
     check_spend(connection, spend, findings)
+    check_deliveries(connection, folder, caught_up_at, findings)
     budgets = Replay(timelines, followers, events, findings, unreserved).check_chain(connection, caught_up_at)
     archives.check_erasures(budgets)
     timelines.check_that_requests_took_effect()

@@ -13,7 +13,7 @@ PROMISES = {
     "6": "Only the database's clock decides, and it is read after locks are won.",
     "on disk": "A call that has returned is on disk.",
     "settings": "A budget has the settings that it was given, and otherwise those of its default.",
-    "events": "Each event that is due exists exactly once, and no other does.",
+    "events": "Each event that is due exists exactly once, and no other does. It is delivered at least once.",
     "keys": "The chain names the key that made each change, and a key sees nothing outside its prefixes.",
     "pruning": "Pruning takes only what is old and finished, and its archives are what the chain states.",
     "answers": "A call gets one of its documented answers, and a true one.",
