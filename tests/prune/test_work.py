@@ -1,22 +1,14 @@
 """What pruning, `verify` and `check` read. Work is counted in rows and pages, never in time."""
 
+from functools import partial
+
 from support import holdkeeper, sql
-from support.databases import wait_until_alone
+from support.databases import work_of
 from support.pruning import DAY, START, move_clock, prune
 
 ROWS_READ = """SELECT sum(pg_stat_get_tuples_returned(oid)) FROM pg_class
                WHERE relnamespace = 'holdkeeper'::regnamespace"""
 PENDING_PAGES_READ = "SELECT pg_stat_get_blocks_fetched('holdkeeper.audit_pending'::regclass)"
-
-
-def work_of(url, counter, action, *args, **options):
-    def count():
-        wait_until_alone(url)
-        return int(sql(url, counter)[0][0])
-
-    before = count()
-    action(url, *args, **options)
-    return count() - before
 
 
 def fill(url, old_holds):
@@ -39,7 +31,8 @@ def test_verify_and_check_read_no_more_for_a_longer_pruned_past(postgres, fresh_
         fill(url, old_holds)
         assert prune(url).rows["hold"] == old_holds
         sql(url, "VACUUM ANALYZE")
-        read = [work_of(url, ROWS_READ, holdkeeper, *command) for command in [("audit", "verify"), ("check",)]]
+        commands = [("audit", "verify"), ("check",)]
+        read = [work_of(url, ROWS_READ, partial(holdkeeper, url, *command)) for command in commands]
         postgres.drop_database(url)
         return read
 
@@ -54,4 +47,4 @@ def test_a_step_does_not_read_the_empty_pages_that_sealed_changes_have_left(url)
     sql(url, backlog)
     sql(url, "VACUUM ANALYZE holdkeeper.audit_pending")
     [(pages,)] = sql(url, "SELECT relpages FROM pg_class WHERE oid = 'holdkeeper.audit_pending'::regclass")
-    assert work_of(url, PENDING_PAGES_READ, prune, step_rows=5) < pages
+    assert work_of(url, PENDING_PAGES_READ, partial(prune, url, step_rows=5)) < pages

@@ -37,3 +37,15 @@ def wait_until_alone(url):
     others = """SELECT FROM pg_stat_activity
                 WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"""
     wait_until(lambda: not sql(url, others), what="the other connections to end")
+
+
+def work_of(url, counter, action):
+    """How much `action()` adds to the statistic that the query `counter` reads."""
+
+    def count():
+        wait_until_alone(url)
+        return int(sql(url, counter)[0][0])
+
+    before = count()
+    action()
+    return count() - before

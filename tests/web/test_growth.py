@@ -1,12 +1,14 @@
 """A page's work does not grow with the ledger's past. Work is counted in rows and calls, never in time."""
 
+from functools import partial
+
 import httpx
 import psycopg
 import pytest
 from support import sql, wait_until
 from support.books import spend
 from support.credit import day
-from support.databases import wait_until_alone
+from support.databases import wait_until_alone, work_of
 from support.finance import load_charges
 
 from holdkeeper import Ledger
@@ -38,16 +40,6 @@ def add_history(url, count, first_day):
     sql(url, "VACUUM ANALYZE")
 
 
-def work_of(ui, url, path, counter):
-    def count():
-        wait_until_alone(url)
-        return int(sql(url, counter)[0][0])
-
-    before = count()
-    ui.get(path)
-    return count() - before
-
-
 @pytest.fixture
 def hold(url):
     """A refunded hold of the quiet key. No connection is left open."""
@@ -66,9 +58,9 @@ def test_no_page_reads_more_rows_beside_ten_times_the_charges(ui, url, hold):
     paths = ["", "search?q=key", "search?q=job", "search?q=payment", f"hold?id={hold.id}"]
     paths += [f"{path}?tenant={name}" for path in ("budget", "spend", "statement") for name in ("org", "key:quiet")]
     add_history(url, 3000, day(-31))
-    at_first = {path: work_of(ui, url, path, ROWS_READ) for path in paths}
+    at_first = {path: work_of(url, ROWS_READ, partial(ui.get, path)) for path in paths}
     add_history(url, 27_000, day(-302))
-    later = {path: work_of(ui, url, path, ROWS_READ) for path in paths}
+    later = {path: work_of(url, ROWS_READ, partial(ui.get, path)) for path in paths}
     assert min(later.values()) > 0
     assert {path: (at_first[path], later[path]) for path in paths if later[path] > 1.1 * at_first[path] + 20} == {}
 
@@ -77,7 +69,7 @@ def test_a_busy_organisations_spend_comes_from_totals_until_a_split_is_chosen(ui
     charges = 30_000
     with Ledger(url, timeout=120) as ledger:
         load_charges(ledger, url, charges)
-    assert work_of(ui, url, "spend?tenant=org", ROWS_READ) < charges / 2
+    assert work_of(url, ROWS_READ, partial(ui.get, "spend?tenant=org")) < charges / 2
     unsplit, split = ui.get("spend?tenant=org"), ui.get("spend?tenant=org&by=metadata.model")
     assert "7,250.00" in unsplit and "2026-01-15: 250.00" in unsplit and "by=metadata.model" in unsplit
     assert "7,250.00" in split and "<bdi>m2</bdi>" in split
@@ -91,7 +83,7 @@ def test_a_list_works_out_only_its_own_page_of_balances(ui, url, hold):
            SELECT 'key:' || n, 'key:', holdkeeper.clock() - interval '1 day' FROM generate_series(1, 3000) n""",
     )
     for path in ("", "?budgets=40", "search?q=key", "budget?tenant=org"):
-        assert 20 <= work_of(ui, url, path, BALANCES_WORKED_OUT) < 60, path
+        assert 20 <= work_of(url, BALANCES_WORKED_OUT, partial(ui.get, path)) < 60, path
 
 
 def test_a_download_begins_before_it_is_all_read_and_fails_if_the_database_does(ui, url):
